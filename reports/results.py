@@ -1,0 +1,116 @@
+"""What a run found: the contents of results.json."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+from torchconform.reports.errors import UsageError
+
+Outcome = Literal["pass", "wrong", "error", "crash", "timeout", "unsupported", "torch_limit", "not_run"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+FAILURES: tuple[Outcome, ...] = ("wrong", "error", "crash", "timeout")
+
+# The default modes, in the order in which each adds a stage of the compiler.
+STAGES = {"eager": "eager", "dynamo": "Dynamo", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
+
+
+class CellId(NamedTuple):
+    subject: str
+    case: str
+    dtype: str
+    device: str
+    mode: str
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+    @classmethod
+    def parse(cls, text: str) -> "CellId":
+        parts = text.split("/")
+        if len(parts) != len(cls._fields) or not all(parts):
+            raise UsageError(f"{text!r} is not a cell id: write subject/case/dtype/device/mode")
+        return cls(*parts)
+
+
+@dataclass
+class CompilerEvent:
+    """A graph break or a recompile. A recompile's reason is the guard that failed."""
+
+    reason: str
+    location: str
+    # A control has it too, so it is PyTorch's or the scenario's, and not the subject's.
+    in_control: bool = False
+
+
+@dataclass
+class Counts:
+    graphs: int
+    graph_breaks: int
+    recompiles: int
+
+
+@dataclass
+class CellResult:
+    subject: str
+    case: str
+    dtype: str
+    device: str
+    mode: str
+    outcome: Outcome
+    # A failure with this set is a known one. Any other outcome with it set is a stale entry, which fails the run.
+    expected: bool = False
+    message: str = ""
+    seconds: float = 0.0
+    graphs: int = 0
+    graph_breaks: list[CompilerEvent] = field(default_factory=list)
+    recompiles: list[CompilerEvent] = field(default_factory=list)
+    # The plain tensor's counts in the same scenario. Measured when the subject has a break or a recompile.
+    plain: Counts | None = None
+    rule: str = ""
+    # How subclasses usually keep the rule.
+    hint: str = ""
+    # The first mode in which the failure appears.
+    stage: str = ""
+    # Which check failed, such as "values" or "raised RuntimeError". Free of figures, so it compares across runs.
+    check: str = ""
+    # One line. A subject's failures with the same cause are one finding.
+    cause: str = ""
+    traceback: str = ""
+    # Qualifies the verdict, for example "pinning was emulated".
+    note: str = ""
+    # Why the failure is expected, from the expectations file.
+    reason: str = ""
+    # It failed, and did not when it ran again.
+    flaky: bool = False
+    # A standalone script, for cells that `torchconform repro` cannot rebuild from the id.
+    script: str = ""
+
+    @property
+    def id(self) -> CellId:
+        return CellId(self.subject, self.case, self.dtype, self.device, self.mode)
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome in FAILURES
+
+    @property
+    def unexpected(self) -> bool:
+        return self.failed != self.expected
+
+
+@dataclass
+class Results:
+    # Always torch and python. Also torch_git, platform, compiler and each subject's package, as text.
+    environment: dict[str, Any]
+    cells: list[CellResult]
+    # ISO 8601, in UTC.
+    started: str = ""
+    seconds: float = 0.0
+    # "I/N" for one shard of a run.
+    shard: str = ""
+    # What is wrong with the run as a whole: it was interrupted, a shard is missing, the canary failed.
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        passed = any(cell.outcome == "pass" for cell in self.cells)
+        return passed and not self.problems and not any(cell.unexpected for cell in self.cells)
