@@ -1,6 +1,8 @@
 """What a run found: the contents of results.json."""
 
+import re
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple, get_args
 
 from torchconform.reports.errors import UsageError
@@ -39,6 +41,11 @@ class CompilerEvent:
     location: str
     # A control has it too, so it is PyTorch's or the scenario's, and not the subject's.
     in_control: bool = False
+
+    @property
+    def cause(self) -> str:
+        """The reason's first line without its sizes, ids and addresses, so that like events fall together."""
+        return re.sub(r"\b(0x[0-9a-f]+|\d+(/\d+)?)\b", "N", self.reason.strip().partition("\n")[0])
 
 
 @dataclass
@@ -109,6 +116,24 @@ class Results:
     shard: str = ""
     # What is wrong with the run as a whole: it was interrupted, a shard is missing, the canary failed.
     problems: list[str] = field(default_factory=list)
+    # A digest of the ids selected before sharding. Shards that differ in it are not of one run.
+    selection: str = ""
+
+    @property
+    def start_time(self) -> datetime | None:
+        if not self.started:
+            return None
+        time = datetime.fromisoformat(self.started.replace("Z", "+00:00"))
+        return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
+
+    @property
+    def shard_numbers(self) -> tuple[int, int] | None:
+        if not self.shard:
+            return None
+        match = re.fullmatch(r"(\d{1,5})/(\d{1,5})", self.shard)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise ValueError(f"the shard {self.shard!r} is not I/N with I from 1 to N")
+        return int(match[1]), int(match[2])
 
     @property
     def ok(self) -> bool:

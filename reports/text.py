@@ -1,0 +1,54 @@
+"""Small pieces of wording, and making other people's text safe to show."""
+
+import re
+from collections.abc import Iterable
+
+# What a terminal would act on or could not encode: control codes, direction overrides, lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    line = " ".join(text.split())
+    return printable(line if len(line) <= limit else line[: limit - 3] + "...")
+
+
+def headline(text: str) -> str:
+    return one_line(text.strip().partition("\n")[0])
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    """The distinct names in order, with those past the limit counted."""
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - limit
+    return ", ".join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s"
+
+
+def markdown_code(text: str) -> str:
+    """A code span: the one place where GitHub acts on no markup, link or @mention."""
+    line = one_line(text)
+    ticks = _longer_than_any_backticks(line)
+    return f"{ticks} {line} {ticks}" if "`" in line or not line else f"`{line}`"
+
+
+def markdown_block(text: str) -> str:
+    fence = _longer_than_any_backticks(text).ljust(3, "`")
+    return f"{fence}\n{printable(text)}\n{fence}"
+
+
+def _longer_than_any_backticks(text: str) -> str:
+    return max(re.findall("`+", text), key=len, default="") + "`"
