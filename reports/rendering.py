@@ -18,8 +18,19 @@ SYMBOLS = {
     "timeout": "T",
     "unsupported": "∅",
     "torch_limit": "L",
-    "not_run": "·",
+    "not_run": "-",
     "missing": "?",
+    "flaky": "~",
+}
+MEANINGS = {
+    "pass": "The rule held.",
+    "wrong": "It ran, and broke the rule.",
+    "error": "It raised.",
+    "crash": "The process died.",
+    "timeout": "The process hung.",
+    "unsupported": "The subject refuses cleanly.",
+    "torch_limit": "A control fails too, so the limit is PyTorch's.",
+    "not_run": "A device or package is missing.",
 }
 
 
@@ -48,5 +59,5 @@ def _environment() -> jinja2.Environment:
         plural=text.plural,
         repro_command=command_lines.repro_command,
     )
-    environment.globals["symbols"] = SYMBOLS
+    environment.globals.update(symbols=SYMBOLS, meanings=MEANINGS)
     return environment

@@ -63,7 +63,7 @@ class CellResult:
     device: str
     mode: str
     outcome: Outcome
-    # A failure with this set is a known one. Any other outcome with it set is a stale entry, which fails the run.
+    # Set on a failure, it is a known one. Set on any other outcome, the entry is stale, which fails the run.
     expected: bool = False
     message: str = ""
     seconds: float = 0.0
@@ -77,7 +77,7 @@ class CellResult:
     hint: str = ""
     # The first mode in which the failure appears.
     stage: str = ""
-    # Which check failed, such as "values" or "raised RuntimeError". Free of figures, so it compares across runs.
+    # Which check failed, such as "values" or "raised RuntimeError". No figures, so it compares across runs.
     check: str = ""
     # One line. A subject's failures with the same cause are one finding.
     cause: str = ""

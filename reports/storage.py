@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,11 @@ def results_file(path: Path) -> Path:
     return path / RESULTS_FILE if os.path.isdir(path) else path
 
 
+def distinct_files(paths: Iterable[Path]) -> list[Path]:
+    """The results files, without those that a glob reached twice, as through a link named `latest`."""
+    return list({os.path.realpath(file): file for file in map(results_file, paths)}.values())
+
+
 def load_results(path: Path) -> Results:
     """Read a results.json, or the one in a folder."""
     path = results_file(path)
@@ -32,7 +37,7 @@ def load_results(path: Path) -> Results:
         raise UsageError(f"{path} is not a torchconform results file: it has no format number")
     if version > FORMAT:
         raise UsageError(
-            f"{path} is in format {version}, and this torchconform reads format {FORMAT}: upgrade torchconform"
+            f"{path} is in format {version}, and this version reads format {FORMAT}: upgrade torchconform"
         )
     try:
         results = msgspec.convert(document, Results)
