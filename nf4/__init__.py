@@ -1,0 +1,11 @@
+"""The reference tensor subclass: a weight in QLoRA's 4-bit NormalFloat format.
+
+Read it in this order. `codec` turns values into codes and back, `storage` keeps the codes, and `tensor`
+wraps them in a `torch.Tensor`. `ops`, `writes` and `matmul` give the operators their meaning.
+"""
+
+from . import matmul, ops, writes  # noqa: F401  (importing them registers their operators)
+from .convert import quantize_linears, to_nf4
+from .tensor import NF4Tensor
+
+__all__ = ["NF4Tensor", "quantize_linears", "to_nf4"]

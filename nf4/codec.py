@@ -1,0 +1,80 @@
+"""The arithmetic of NF4: a value is one of 16 levels times the scale of its block.
+
+Decoding only looks up and multiplies in float32, so eager and compiled code give the same bits.
+"""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from .internals import is_traced
+
+# Quantiles of the normal distribution, scaled to [-1, 1], with an exact zero (QLoRA, appendix E).
+LEVELS = (
+    -1.0,
+    -0.6961928009986877,
+    -0.5250730514526367,
+    -0.39491748809814453,
+    -0.28444138169288635,
+    -0.18477343022823334,
+    -0.09105003625154495,
+    0.0,
+    0.07958029955625534,
+    0.16093020141124725,
+    0.24611230194568634,
+    0.33791524171829224,
+    0.44070982933044434,
+    0.5626170039176941,
+    0.7229568362236023,
+    1.0,
+)
+MIDPOINTS = tuple((low + high) / 2 for low, high in itertools.pairwise(LEVELS))
+TWO_ZEROS = 0x11 * LEVELS.index(0.0)
+
+# The scale code of a block that holds a NaN or an infinity. The whole block reads back as NaN.
+NOT_FINITE = 255
+
+
+def encode_values(blocks: Tensor, scales: Tensor) -> Tensor:
+    """The nearest level of each value, two to a byte, the first in the high half. One block to a row."""
+    unit = blocks.float() / torch.where(scales > 0, scales, torch.inf)[:, None]
+    codes = torch.zeros_like(unit, dtype=torch.uint8)
+    for midpoint in MIDPOINTS:  # Several times faster than torch.bucketize.
+        codes += unit > midpoint
+    return codes[:, 0::2] * 16 + codes[:, 1::2]
+
+
+def decode_values(codes: Tensor, scales: Tensor) -> Tensor:
+    """The float32 values of `codes`, which has one block to a row."""
+    if is_traced(codes):
+        halves = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)
+        return torch.tensor(LEVELS, dtype=torch.float32, device=codes.device)[halves.int()] * scales[:, None]
+    pairs = _level_pairs(codes.device).index_select(0, codes.flatten().int())
+    return pairs.view(torch.float32).view(len(codes), -1).mul_(scales[:, None])
+
+
+@functools.cache
+def _level_pairs(device: torch.device) -> Tensor:
+    """Both levels of each byte as one 64-bit word, so that one lookup fetches two values."""
+    pairs = torch.tensor(list(itertools.product(LEVELS, LEVELS)), dtype=torch.float32, device=device)
+    return pairs.view(torch.int64).flatten()
+
+
+def encode_scales(scales: Tensor, group_scales: Tensor) -> Tensor:
+    """Each block's scale as a byte, given the largest finite scale of its group.
+
+    The steps follow a fourth power. They are under 2% apart near the largest scale, and yet the blocks
+    that share a group with an outlier a million times their size keep their values.
+    """
+    fraction = scales / torch.where(group_scales > 0, group_scales, 1.0)
+    codes = (fraction.sqrt().sqrt() * (NOT_FINITE - 1)).round()
+    return torch.where(scales.isfinite(), codes, NOT_FINITE).to(torch.uint8)
+
+
+def decode_scales(codes: Tensor, group_scales: Tensor) -> Tensor:
+    steps = codes.float()
+    root = torch.where(steps == NOT_FINITE, torch.nan, steps * (1 / (NOT_FINITE - 1)))
+    square = root * root
+    return square * square * group_scales

@@ -1,0 +1,103 @@
+"""Putting a weight together from shards, for FSDP2's all-gather and for distributed checkpoints.
+
+A shard keeps the codes and scales of its source, and its place within block and group. Where a cut goes
+through a group, both sides hold that group's scales. Joining the shards is then a copy of bytes.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .storage import Grid, Packed, Piece
+
+
+def outgoing(shard: Packed, start: int, length: int) -> tuple[Tensor, ...]:
+    """What a rank sends: its storage, which FSDP2 padded to the same size on all ranks, and a header."""
+    header = torch.tensor([shard.grid.phase, start, length], device=shard.codes.device)
+    return tuple(tensor[None] for tensor in (*shard.tensors, header))
+
+
+def assemble(gathered: Sequence[Tensor], shard: Packed, into: Packed | None = None) -> Packed:
+    """The whole weight, from what all ranks sent."""
+    *inner, headers = gathered
+    pieces = []
+    for codes, scale_codes, group_scales, (phase, start, length) in zip(
+        *inner, headers.tolist(), strict=True
+    ):
+        grid = Grid(shard.grid.block_size, shard.grid.blocks_per_group, phase)
+        pieces.append(Piece(Packed(codes, scale_codes, group_scales, grid, shard.odd), start, length))
+    if into is None:
+        into = Packed.zeros(sum(piece.length for piece in pieces), pieces[0].grid, headers.device)
+    # A compiled forward saved these tensors, and refilling them is no change that autograd should see.
+    join(into.map(lambda tensor: tensor.data), 0, pieces)
+    return into
+
+
+def join(target: Packed, start: int, pieces: Iterable[Piece]) -> None:
+    """Write `pieces` one after the other. Exact if they were cut from one weight.
+
+    Shards that were quantized separately disagree on the scales of a group that they share. Such a group
+    is quantized again, as a whole.
+    """
+    at = start
+    for piece in pieces:
+        if piece.length == 0:
+            continue
+        grid = target.grid.at(at)
+        shared = min(grid.phase, at - start)
+        if piece.grid != grid:
+            redone = piece.length
+        elif shared and not _same_scales(target, at, piece):
+            redone = min(piece.length, grid.group_size - grid.phase)
+        else:
+            redone = 0
+        if redone:
+            values = piece.packed.read(piece.start, piece.start + redone, torch.float32)
+            values = torch.cat([target.read(at - shared, at, torch.float32), values.to(target.codes.device)])
+            target.splice(at - shared, Piece.quantize(values, target.grid.at(at - shared)))
+        if redone < piece.length:
+            target.splice(at + redone, piece.after(redone))
+        at += piece.length
+
+
+def _same_scales(target: Packed, at: int, piece: Piece) -> bool:
+    """Whether the values before `at` would keep their scales if `piece` were spliced in there."""
+
+    def scales(packed: Packed, index: int) -> tuple[float, float | None]:
+        group = packed.group_scales[packed.grid.groups(index, index).start].item()
+        splits_block = piece.grid.phase % piece.grid.block_size
+        return group, packed.scale_codes[
+            packed.grid.blocks(index, index).start
+        ].item() if splits_block else None
+
+    return scales(target, at) == scales(piece.packed, piece.start)
+
+
+@dataclass(eq=False)
+class LoadTarget(Packed):
+    """The storage of a tensor that a distributed checkpoint is about to overwrite, a saved shard at a time.
+
+    Writing one shard would disturb the old values that share its last group, so the shards are held
+    back until they cover the tensor.
+    """
+
+    start: int = 0
+    count: int = 0
+
+    @staticmethod
+    def of(packed: Packed, start: int, count: int) -> "LoadTarget":
+        packed.blank = False
+        return LoadTarget(
+            *packed.tensors, packed.grid, packed.odd, arrived=packed.arrived, start=start, count=count
+        )
+
+    def receive(self, at: int, piece: Piece) -> None:
+        if any(
+            at < place + other.length and place < at + piece.length for place, other in self.arrived.items()
+        ):
+            self.arrived.clear()  # Left by a load that failed.
+        self.arrived[at] = piece
+        if sum(other.length for other in self.arrived.values()) == self.count:
+            join(self, self.start, [self.arrived.pop(place) for place in sorted(self.arrived)])

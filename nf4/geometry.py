@@ -1,0 +1,43 @@
+"""How a tensor's sizes and strides map onto its packed storage."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .storage import Packed, Piece
+from .tensor import NF4Tensor
+
+
+def stand_in(tensor: NF4Tensor) -> Tensor:
+    """A plain meta tensor of the same geometry, on which PyTorch works out layouts and checks arguments."""
+    storage = tensor.codes.new_empty(tensor.packed.length, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have one shape, and keep their values in the same places."""
+    return a.shape == b.shape and all(
+        size == 1 or left == right for size, left, right in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def as_piece(tensor: NF4Tensor) -> Piece | None:
+    """The run of storage that `tensor` covers, unless it has gaps or repeats."""
+    if not (tensor.is_contiguous() or same_order(tensor, torch.empty_like(stand_in(tensor)))):
+        return None
+    return Piece(tensor.packed, int(tensor.storage_offset()), tensor.numel())
+
+
+def read(
+    packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
+) -> Tensor:
+    """A plain tensor with these sizes and strides. Only the blocks that it spans are decoded."""
+    if any(count == 0 for count in size):
+        return packed.codes.new_empty_strided(size, stride, dtype=dtype)
+    span = 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+    return packed.read(offset, offset + span, dtype).as_strided(size, stride)
+
+
+def dense(tensor: NF4Tensor) -> Tensor:
+    return read(tensor.packed, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))

@@ -1,0 +1,58 @@
+"""The calls into PyTorch that have no public spelling."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "TRACING_TYPES",
+    "Op",
+    "hide_from_dynamo",
+    "inference_like",
+    "is_traced",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Op = torch._ops.OpOverload
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether this plain tensor only stands for values, so that they can be neither read nor looped over."""
+    return torch.compiler.is_dynamo_compiling() or isinstance(tensor, TRACING_TYPES) or tensor.is_meta
+
+
+def inference_like(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """A context whose new tensors are inference tensors if, and only if, `tensor` is one."""
+    if tensor.is_inference() == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(tensor.is_inference())
+
+
+def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep Dynamo from compiling `function`, and all that it calls, as frames of their own.
+
+    After a graph break Dynamo tries every Python frame that starts, even one that the dispatcher calls
+    (pytorch/ao#544). `torch.compiler.disable` does the same job, but costs eager users a second to import.
+    """
+
+    @functools.wraps(function)
+    def hidden(*args: P.args, **kwargs: P.kwargs) -> R:
+        return function(*args, **kwargs)
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(hidden.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return hidden

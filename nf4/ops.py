@@ -1,0 +1,139 @@
+"""Operators that leave their inputs alone: views, copies, factories, and the dense answer for the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .convert import DTYPES
+from .geometry import as_piece, dense, same_order, stand_in
+from .internals import Op, inference_like, return_and_correct_aliasing, tree_leaves, tree_map_only
+from .storage import Grid, Packed, Piece
+from .tensor import NF4Tensor, implements
+
+aten = torch.ops.aten
+
+
+@implements(None)
+def anything_else(op: Op, *args: Any, **kwargs: Any) -> Any:
+    # Autograd usually takes composite operators apart, but inference mode skips autograd.
+    result = op.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    if op.is_view and isinstance(args[0], NF4Tensor):
+        return view(op, *args, **kwargs)
+    if _writes_to_nf4(op, args, kwargs):
+        raise NotImplementedError(
+            f"{op} would change an NF4Tensor in place: only copy_, fill_ and zero_ can."
+        )
+    args, kwargs = tree_map_only(NF4Tensor, dense, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _writes_to_nf4(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    for position, argument in enumerate(op._schema.arguments):
+        # The collectives write to their arguments, though their schemas don't say so.
+        if argument.is_write or op.namespace == "c10d":
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            if any(isinstance(item, NF4Tensor) for item in tree_leaves(value)):
+                return True
+    return False
+
+
+@implements(aten._unsafe_view.default)
+def view(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Every view is the same storage under the geometry that a plain tensor would get."""
+
+    def wrap(plain: Tensor) -> NF4Tensor:
+        if plain.dtype != tensor.dtype or plain.is_neg():
+            raise NotImplementedError(f"{op} reinterprets dense bytes, which an NF4Tensor does not have.")
+        return tensor.over(tensor.packed, tensor.dtype, plain.shape, plain.stride(), plain.storage_offset())
+
+    geometry = op(stand_in(tensor), *args, **kwargs)
+    # A view is an inference tensor only if its base is one, whatever the current mode.
+    with inference_like(tensor):
+        views = wrap(geometry) if isinstance(geometry, Tensor) else [wrap(plain) for plain in geometry]
+    return return_and_correct_aliasing(op, (tensor, *args), kwargs, views)
+
+
+@implements(aten.set_.source_Tensor, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+def refuse_raw_storage(op: Op, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(f"{op} addresses dense storage, which an NF4Tensor does not have.")
+
+
+@implements(aten.dequantize.self)
+def dequantize(op: Op, tensor: NF4Tensor) -> Tensor:
+    values = dense(tensor)
+    return values if values.storage_offset() == 0 and as_piece(tensor) else values.clone()
+
+
+@implements(aten.clone.default, aten._to_copy.default)
+def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
+    """Copy the packed bytes. A copy that reorders or skips values would break up blocks, so it is dense."""
+    like = _layout_of_copy(tensor, options)
+    if not _stays_packed(tensor, like):
+        return op(dense(tensor), **options)
+    packed, start, length = tensor.packed, int(tensor.storage_offset()), tensor.numel()
+    if start != 0 or length not in (packed.length, packed.padding_from):
+        packed = Packed.zeros(length, packed.grid.at(start), tensor.device)
+        packed.splice(0, Piece(tensor.packed, start, length))
+    placement = {name: options[name] for name in options.keys() & {"device", "non_blocking", "pin_memory"}}
+    return tensor.over(
+        packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride()
+    )
+
+
+@implements(aten.empty_like.default, aten.zeros_like.default)
+def zeros_like(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
+    """Storage of its own with the same grid, so that a `copy_` there and back is exact.
+
+    Activation offloading depends on that, and on `device` and `pin_memory` (pytorch/ao#881).
+    """
+    like = _layout_of_copy(tensor, options)
+    if not _stays_packed(tensor, like):
+        return _plain_zeros(tensor, like, options)
+    return _zeros(tensor, like, tensor.packed.grid.at(tensor.storage_offset()), options)
+
+
+@implements(aten.new_empty.default, aten.new_zeros.default)
+def new_zeros(op: Op, tensor: NF4Tensor, size: Sequence[int], **options: Any) -> Tensor:
+    like = stand_in(tensor).new_empty(size, dtype=options.get("dtype"))
+    if like.dtype not in DTYPES:
+        return _plain_zeros(tensor, like, options)
+    grid = tensor.packed.grid
+    zeros = _zeros(tensor, like, Grid(grid.block_size, grid.blocks_per_group), options)
+    zeros.packed.blank = True
+    return zeros
+
+
+def _layout_of_copy(tensor: NF4Tensor, options: dict[str, Any]) -> Tensor:
+    memory_format = options.get("memory_format") or torch.preserve_format
+    return torch.empty_like(stand_in(tensor), dtype=options.get("dtype"), memory_format=memory_format)
+
+
+def _stays_packed(tensor: NF4Tensor, like: Tensor) -> bool:
+    return like.dtype in DTYPES and (tensor.numel() == 0 or same_order(tensor, like))
+
+
+def _zeros(tensor: NF4Tensor, like: Tensor, grid: Grid, options: dict[str, Any]) -> NF4Tensor:
+    packed = Packed.zeros(like.numel(), grid, options.get("device") or tensor.device)
+    if options.get("pin_memory"):
+        packed = packed.map(lambda inner: torch.empty_like(inner, pin_memory=True).copy_(inner))
+    return tensor.over(packed, like.dtype, like.shape, like.stride())
+
+
+def _plain_zeros(tensor: NF4Tensor, like: Tensor, options: dict[str, Any]) -> Tensor:
+    device = options.get("device") or tensor.device
+    return torch.empty_like(like, device=device, pin_memory=bool(options.get("pin_memory"))).zero_()
+
+
+@implements(aten._pin_memory.default)
+def pin_memory(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> NF4Tensor:
+    packed = tensor.packed.map(lambda inner: op(inner, *args, **kwargs))
+    return tensor.over(packed, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@implements(aten.is_pinned.default)
+def is_pinned(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> bool:
+    return all(op(inner, *args, **kwargs) for inner in tensor.packed.tensors)

@@ -1,0 +1,215 @@
+"""A flat run of packed values. It is to an NF4Tensor what a storage is to a plain tensor."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import codec
+from .internals import is_traced
+
+INNER_TENSORS = ("codes", "scale_codes", "group_scales")
+
+# Eager code works through this many values at a time, so that its temporaries stay in the CPU's cache.
+TILE = 2**17
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where blocks and groups begin. Codes can move between two places whose grids are equal."""
+
+    block_size: int
+    blocks_per_group: int
+    # The place of the first value in its group. Not 0 in a piece cut from the middle of a weight.
+    phase: int = 0
+
+    @property
+    def group_size(self) -> int:
+        return self.block_size * self.blocks_per_group
+
+    def at(self, index: int) -> "Grid":
+        """The grid of a piece that starts at `index`."""
+        return Grid(self.block_size, self.blocks_per_group, int((self.phase + index) % self.group_size))
+
+    def halves(self, start: int, stop: int) -> slice:
+        """Where these values lie in `codes`, in half bytes."""
+        lead = self.phase % self.block_size
+        return slice(lead + start, lead + stop)
+
+    def blocks(self, start: int, stop: int) -> slice:
+        """The entries of `scale_codes` that these values use."""
+        return _covering(self.halves(start, stop), self.block_size)
+
+    def groups(self, start: int, stop: int) -> slice:
+        """The entries of `group_scales` that these values use."""
+        return _covering(slice(self.phase + start, self.phase + stop), self.group_size)
+
+    def per_block(self, group_scales: Tensor, blocks: slice) -> Tensor:
+        """The scale of the group that each of these blocks is in."""
+        index = torch.arange(blocks.start, blocks.stop, dtype=torch.int32, device=group_scales.device)
+        return group_scales.index_select(0, (index + self.phase // self.block_size) // self.blocks_per_group)
+
+    def inner_sizes(self, length: int) -> tuple[int, int, int]:
+        """Enough for any phase, so that all shards of a weight are of one size.
+
+        No size is ever 0 or 1, either: the compiler would build a separate graph for those.
+        """
+        return length // 2 + self.block_size, length // self.block_size + 2, length // self.group_size + 2
+
+
+@dataclass(eq=False)
+class Packed:
+    """The packed values that a tensor and all its views share."""
+
+    codes: Tensor  # uint8, two values to a byte
+    scale_codes: Tensor  # uint8, one to a block
+    group_scales: Tensor  # float32, one to a group
+    grid: Grid
+    odd: bool  # Whether the length is odd: all that the size of `codes` does not tell.
+
+    # What FSDP2 and distributed checkpoints need in eager mode: see writes.py and fsdp.py.
+    blank: bool = False
+    padding_from: int | None = None
+    arrived: dict[int, "Piece"] = field(default_factory=dict)
+
+    @staticmethod
+    def zeros(length: int, grid: Grid, device: torch.device) -> "Packed":
+        codes, blocks, groups = grid.inner_sizes(length)
+        return Packed(
+            torch.full((codes,), codec.TWO_ZEROS, dtype=torch.uint8, device=device),
+            torch.zeros(blocks, dtype=torch.uint8, device=device),
+            torch.zeros(groups, dtype=torch.float32, device=device),
+            grid,
+            odd=_is_odd(length),
+        )
+
+    @staticmethod
+    def quantize(values: Tensor, grid: Grid) -> "Packed":
+        """Pack a 1-D tensor."""
+        length, size = values.numel(), grid.block_size
+        if length == 0:
+            return Packed.zeros(0, grid, values.device)
+        lead, blocks = grid.halves(0, length).start, grid.blocks(0, length)
+        tiles = _tiles(blocks.stop, size, values)
+
+        def rows(tile: slice) -> Tensor:
+            start, stop = tile.start * size - lead, tile.stop * size - lead
+            inside = values[max(start, 0) : stop]
+            before = max(-start, 0)
+            return _pad(inside, before, stop - start - before - inside.numel()).reshape(-1, size)
+
+        largest = torch.cat([rows(tile).float().abs().amax(dim=1) for tile in tiles])
+        skipped, groups = grid.phase // size, grid.groups(0, length).stop
+        finite = largest.nan_to_num(nan=0.0, posinf=0.0)
+        finite = _pad(finite, skipped, groups * grid.blocks_per_group - skipped - blocks.stop)
+        group_scales = finite.view(groups, grid.blocks_per_group).amax(dim=1)
+
+        per_block = grid.per_block(group_scales, blocks)
+        scale_codes = codec.encode_scales(largest, per_block)
+        # Values are rounded against the scale that will be read back, so that its error does not add.
+        scales = codec.decode_scales(scale_codes, per_block)
+        codes = torch.cat([codec.encode_values(rows(tile), scales[tile]).flatten() for tile in tiles])
+
+        sizes = grid.inner_sizes(length)
+        return Packed(
+            F.pad(codes, (0, sizes[0] - codes.numel()), value=codec.TWO_ZEROS),
+            F.pad(scale_codes, (0, sizes[1] - blocks.stop)),
+            F.pad(group_scales, (0, sizes[2] - groups)),
+            grid,
+            odd=_is_odd(length),
+        )
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.codes, self.scale_codes, self.group_scales
+
+    @property
+    def length(self) -> int:
+        return (self.codes.numel() - self.grid.block_size) * 2 + self.odd
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+        """The same layout around `function` of each inner tensor."""
+        codes, scale_codes, group_scales = (function(tensor) for tensor in self.tensors)
+        return Packed(codes, scale_codes, group_scales, self.grid, self.odd, padding_from=self.padding_from)
+
+    def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """The values from `start` to `stop`, as a dense 1-D tensor."""
+        blocks, size = self.grid.blocks(start, stop), self.grid.block_size
+        count = blocks.stop - blocks.start
+        scales = codec.decode_scales(self.scale_codes[blocks], self.grid.per_block(self.group_scales, blocks))
+        codes = self.codes[blocks.start * (size // 2) : blocks.stop * (size // 2)].view(count, size // 2)
+        tiles = _tiles(count, size, codes)
+        if len(tiles) == 1:
+            values = codec.decode_values(codes, scales).to(dtype)
+        else:
+            values = codes.new_empty((count, size), dtype=dtype)
+            for tile in tiles:
+                values[tile] = codec.decode_values(codes[tile], scales[tile])
+        return values.view(-1).narrow(0, (self.grid.phase + start) % size, stop - start)
+
+    def splice(self, at: int, piece: "Piece") -> None:
+        """Copy the codes and scales of `piece`, which must have the grid of this place.
+
+        Other values that share a group with the piece keep their codes, but get its scales.
+        """
+        source = piece.packed
+        here, there = (at, at + piece.length), (piece.start, piece.start + piece.length)
+        self.group_scales[self.grid.groups(*here)] = source.group_scales[source.grid.groups(*there)]
+        self.scale_codes[self.grid.blocks(*here)] = source.scale_codes[source.grid.blocks(*there)]
+
+        halves = self.grid.halves(*here)
+        old = self.codes[_covering(halves, 2)]
+        new = source.codes[_covering(source.grid.halves(*there), 2)].to(old.device, copy=True)
+        if halves.start % 2:
+            new[0] = (old[0] & 0xF0) | (new[0] & 0x0F)
+        if halves.stop % 2:
+            new[-1] = (new[-1] & 0xF0) | (old[-1] & 0x0F)
+        old.copy_(new)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive values of a `Packed`."""
+
+    packed: Packed
+    start: int
+    length: int
+
+    @property
+    def grid(self) -> Grid:
+        return self.packed.grid.at(self.start)
+
+    @staticmethod
+    def quantize(values: Tensor, grid: Grid) -> "Piece":
+        return Piece(Packed.quantize(values, grid), 0, values.numel())
+
+    def after(self, count: int) -> "Piece":
+        return dataclasses.replace(self, start=self.start + count, length=self.length - count)
+
+
+def _covering(span: slice, unit: int) -> slice:
+    return slice(span.start // unit, (span.stop + unit - 1) // unit)
+
+
+def _is_odd(length: int) -> bool:
+    return True if length % 2 else False  # noqa: SIM210  (Dynamo keeps bool() of a symbol symbolic)
+
+
+def _pad(values: Tensor, before: int, after: int) -> Tensor:
+    """`F.pad`, without its copy where eager code has nothing to add."""
+    return F.pad(values, (before, after)) if is_traced(values) or before or after else values
+
+
+def _tiles(blocks: int, block_size: int, like: Tensor) -> list[slice]:
+    """Runs of blocks to work on in turn. Traced code takes just one, so its graph never grows."""
+    if is_traced(like):
+        return [slice(0, blocks)]
+    step = max(tile_size(like) // block_size, 1)
+    return [slice(first, min(first + step, blocks)) for first in range(0, blocks, step)]
+
+
+def tile_size(like: Tensor) -> int:
+    return TILE if like.is_cpu else 32 * TILE  # On an accelerator the launches cost more than the misses.
