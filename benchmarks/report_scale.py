@@ -95,7 +95,8 @@ def measure_page(path: Path) -> list[float]:
 
 def print_rows(names: list[str], small: list[float], large: list[float]) -> None:
     for name, before, after in zip(names, small, large, strict=True):
-        print(f"| {name} | {before:,.1f} | {after:,.1f} | {after / before:.1f}x |", flush=True)
+        digits = 2 if before < 10 else 0
+        print(f"| {name} | {before:,.{digits}f} | {after:,.{digits}f} | {after / before:.1f}x |", flush=True)
 
 
 def main(scratch: Path) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchconform.reports.command_lines import bisect_command
-from torchconform.reports.diff import MISSING, Kind, classify, settled_outcome
+from torchconform.reports.diff import MISSING, classify, settled_outcome
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import locked, refuse_run_folder
 from torchconform.reports.findings import simplicity, verdict
@@ -26,6 +26,13 @@ _STATES = (MISSING, *OUTCOMES, "flaky")
 _CODES = {state: code for code, state in enumerate(_STATES)}
 _UNCHECKED = (MISSING, "not_run")
 
+Status = Literal["broken", "unchecked", "flaky", "fixed", "other"]
+
+
+class _Seen(NamedTuple):
+    position: int
+    outcome: str
+
 
 @dataclass
 class Run:
@@ -42,33 +49,20 @@ class Transition(NamedTuple):
     position: int
     before: str
     after: str
-    kind: Kind
     bisect: str
 
 
 @dataclass
 class Timeline:
-    """Cells of one subject that changed together, simplest first. Each is its last result but a pass."""
+    """Cells of one subject that changed together, simplest first, each as it last failed or was refused."""
 
     cells: list[CellResult]
     # Each state, with the number of runs that it lasted.
     spans: list[tuple[str, int]]
     transitions: list[Transition]
+    # The runs in which it failed once, and not again.
     flakes: list[int]
-    flaky: bool
-
-    @property
-    def status(self) -> str:
-        if self.flaky:
-            return "flaky"
-        now = self.transitions[-1].after
-        has_passed = any(transition.before == "pass" for transition in self.transitions)
-        if now in FAILURES or (has_passed and now not in ("pass", *_UNCHECKED)):
-            return "broken"
-        if has_passed and now in _UNCHECKED:
-            return "unchecked"
-        was_fixed = any(transition.kind == "fixes" for transition in self.transitions)
-        return "fixed" if now == "pass" and was_fixed else "other"
+    status: Status
 
     @property
     def last_change(self) -> int:
@@ -119,6 +113,9 @@ def collect(all_results: Iterable[Results]) -> History:
         raise UsageError("some of these are shards: merge each run's shards with `torchconform report` first")
     if all(run.results.started for run in runs):
         runs.sort(key=lambda run: run.results.start_time or 0)
+    if len({run.label for run in runs}) < len(runs):
+        for run in runs:
+            run.label += f"{run.results.start_time: %H:%M}" if run.results.started else ""
     return History(runs, _timelines(runs, [cell for _, cell in examples]))
 
 
@@ -151,33 +148,50 @@ def _timelines(runs: list[Run], cells: list[CellResult]) -> list[Timeline]:
 
 def _timeline(runs: list[Run], cells: list[CellResult], states: list[str]) -> Timeline:
     # A run that broke off says nothing about the cells that it never reached.
-    observed = [
-        (position, "pass" if state == "flaky" else state)
+    seen = [
+        _Seen(position, "pass" if state == "flaky" else state)
         for position, (run, state) in enumerate(zip(runs, states, strict=True))
         if state != MISSING or (run.counts and not run.results.problems)
     ]
-    checked = [(position, state) for position, state in observed if state not in _UNCHECKED]
-    flips = [(earlier, later) for earlier, later in pairwise(checked) if earlier[1] != later[1]]
+    checked = [each for each in seen if each.outcome not in _UNCHECKED]
+    flips = [(old, new) for old, new in pairwise(checked) if old.outcome != new.outcome]
+    environments = [run.results.environment for run in runs]
     bisects = {
-        bad: bisect_command(cells[0], runs[good].results.environment, runs[bad].results.environment)
-        for (good, before), (bad, after) in flips
-        if classify(before, after) == "regressions"
+        new.position: bisect_command(cells[0], environments[old.position], environments[new.position])
+        for old, new in flips
+        if classify(old.outcome, new.outcome) == "regressions"
     }
     transitions = [
-        Transition(position, before, after, classify(before, after), bisects.get(position, ""))
-        for (_, before), (position, after) in pairwise(observed)
-        if before != after
+        Transition(new.position, old.outcome, new.outcome, bisects.get(new.position, ""))
+        for old, new in pairwise(seen)
+        if old.outcome != new.outcome
     ]
     flakes = [position for position, state in enumerate(states) if state == "flaky"]
     spans = [(state, len(list(same))) for state, same in groupby(states)]
-    return Timeline(cells, spans, transitions, flakes, bool(flakes) or _flips_back_and_forth(flips))
+    return Timeline(cells, spans, transitions, flakes, _status(seen, flips, flakes))
 
 
-def _flips_back_and_forth(flips: list[tuple[tuple[int, str], tuple[int, str]]]) -> bool:
-    for start in range(len(flips) - FLAKY_CHANGES + 1):
-        window = flips[start : start + FLAKY_CHANGES]
-        positions = [position for _, (position, _) in window]
-        states = {state for flip in window for _, state in flip}
-        if positions[-1] - positions[0] < FLAKY_WINDOW and len(states) <= FLAKY_CHANGES:
-            return True
-    return False
+def _status(seen: list[_Seen], flips: list[tuple[_Seen, _Seen]], flakes: list[int]) -> Status:
+    now = seen[-1]
+    outcomes = {each.outcome for each in seen}
+    unsteady = flakes + _back_and_forth(flips)
+    if now.outcome in _UNCHECKED and "pass" in outcomes:
+        return "unchecked"
+    if now.outcome in FAILURES or (now.outcome != "pass" and "pass" in outcomes):
+        # Having been flaky must not excuse a failure that came later, or one that has stayed.
+        since = flips[-1][1].position if flips else -1
+        return "flaky" if since in unsteady and now.position - since < FLAKY_WINDOW else "broken"
+    if unsteady:
+        return "flaky"
+    return "fixed" if flips and now.outcome == "pass" else "other"
+
+
+def _back_and_forth(flips: list[tuple[_Seen, _Seen]]) -> list[int]:
+    """The runs that end a quick series of changes in which some outcome came back."""
+    windows = (flips[start : start + FLAKY_CHANGES] for start in range(len(flips) - FLAKY_CHANGES + 1))
+    return [
+        window[-1][1].position
+        for window in windows
+        if window[-1][1].position - window[0][1].position < FLAKY_WINDOW
+        and len({each.outcome for flip in window for each in flip}) <= FLAKY_CHANGES
+    ]

@@ -57,6 +57,7 @@ def _environment() -> jinja2.Environment:
         listing=text.listing,
         number="{:,}".format,
         plural=text.plural,
+        printable=text.printable,
         repro_command=command_lines.repro_command,
     )
     environment.globals.update(symbols=SYMBOLS, meanings=MEANINGS)

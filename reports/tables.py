@@ -37,14 +37,13 @@ def totals(cells: Sequence[CellResult]) -> dict[str, dict[str, int]]:
 def causes(cells: Sequence[CellResult], kind: EventKind) -> list[Cause]:
     """The subjects' own causes come first, and among them those found in the most cells."""
     rows = [
-        (event.in_control, printable(event.cause), repr(cell.id[:2]), position, _excess(cell, kind), event)
+        (_group(cell, event), repr(cell.id[:2]), position, _excess(cell, kind), event)
         for position, cell in enumerate(cells)
         for event in getattr(cell, kind)
     ]
-    frame = pd.DataFrame(rows, columns=["in_control", "cause", "scenario", "position", "excess", "event"])
-    frame = frame.drop_duplicates(["in_control", "cause", "position"])
-    frame = frame.sort_values("excess", ascending=False, kind="stable")
-    is_worst = ~frame.duplicated(["in_control", "cause", "scenario"]).to_numpy()
+    frame = pd.DataFrame(rows, columns=["group", "scenario", "position", "excess", "event"])
+    frame = frame.drop_duplicates(["group", "position"]).sort_values("excess", ascending=False, kind="stable")
+    is_worst = ~frame.duplicated(["group", "scenario"]).to_numpy()
     positions, events = frame["position"].to_numpy(), frame["event"].to_numpy()
     found = [
         Cause(
@@ -52,9 +51,14 @@ def causes(cells: Sequence[CellResult], kind: EventKind) -> list[Cause]:
             positions=positions[members].tolist(),
             worst=[cells[positions[member]] for member in members if is_worst[member]],
         )
-        for members in frame.groupby(["in_control", "cause"]).indices.values()
+        for members in frame.groupby("group").indices.values()
     ]
     return sorted(found, key=lambda cause: (cause.event.in_control, -len(cause.positions)))
+
+
+def _group(cell: CellResult, event: CompilerEvent) -> str:
+    """PyTorch's own events are the same whatever the subject, so they are listed once."""
+    return repr((event.cause, None if event.in_control else cell.subject))
 
 
 def _excess(cell: CellResult, kind: EventKind) -> int:

@@ -89,7 +89,8 @@ function tally(slot, { dense }) {
   const passed = slot.filter((cell) => cell.outcome === "pass").length;
   const tone = unexpected ? "wrong" : passed === slot.length ? "pass" : "missing";
   const title = `${passed} of ${slot.length} passed, ${unexpected} unexpected`;
-  const text = unexpected ? `✕${dense ? "" : " "}${unexpected}` : !dense ? `${passed}/${slot.length}` : passed ? "✓" : "-";
+  const share = passed === slot.length ? "✓" : `${Math.floor((100 * passed) / slot.length)}%`;
+  const text = dense ? (unexpected ? `${unexpected}✕` : share) : unexpected ? `${unexpected} unexpected` : `${passed}/${slot.length}`;
   return element("span", { class: `tally ${tone}`, title }, text);
 }
 

@@ -1,0 +1,225 @@
+import shlex
+
+import pytest
+from sample_runs import HOSTILE, cell, hostile_cell, run
+
+from torchconform.reports.diff import compare
+from torchconform.reports.diff_page import write_diff
+from torchconform.reports.history import collect, write_history
+from torchconform.reports.page import write_report
+from torchconform.reports.results import CompilerEvent, Counts
+
+BROKEN = "mine:make/linear.bias/float32/cpu/inductor"
+
+
+def matrix():
+    """24 cells, of which mine:make fails two and refuses four."""
+    cells = {}
+    for subject in ("nf4", "mine:make"):
+        for case in ("linear.plain", "linear.bias", "view.flatten"):
+            for dtype in ("float32", "bfloat16"):
+                for mode in ("eager", "inductor"):
+                    outcome = "unsupported" if (subject, case) == ("mine:make", "view.flatten") else "pass"
+                    each = cell(outcome, case, subject=subject, dtype=dtype, mode=mode, seconds=len(cells))
+                    cells[str(each.id)] = each
+    for size, dtype in enumerate(("float32", "bfloat16")):
+        each = cells[BROKEN.replace("float32", dtype)]
+        each.outcome, each.cause, each.stage, each.graphs = "wrong", "drops the bias", "inductor", 4
+        each.rule, each.message, each.traceback, each.note = "Adds a bias.", "8 differ", "In f", "emulated"
+        each.recompiles = [CompilerEvent(f"size is not {size}", "mine.py:3")] * 3
+        each.graph_breaks = [CompilerEvent("an FSDP hook", "fsdp.py:9", in_control=True)]
+        each.plain = Counts(graphs=2, graph_breaks=1, recompiles=0)
+    return run(*cells.values(), torch="2.14.0.dev20260102+cpu")
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return write_report(matrix(), tmp_path_factory.mktemp("a réport"))
+
+
+def visible(page, selector):
+    return [" ".join(text.split()) for text in page.locator(f"{selector}:visible").all_inner_texts()]
+
+
+def copied(page, button):
+    button.click()
+    page.wait_for_selector("button:text-is('Copied')")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_the_verdict_the_finding_and_the_totals(visit, report):
+    page = visit(report)
+    assert visible(page, "h1 span") == ["Failed: 1 finding in 2 cells"]
+    assert visible(page, "#findings .title") == ["drops the bias"]
+    assert visible(page, "#totals tbody tr") == ["nf4 12 0 0 12", "mine:make 6 2 4 12"]
+    assert visible(page, "#slowest tr")[0] == "mine:make/view.flatten/bfloat16/cpu/inductor 23.00 s"
+    assert copied(page, page.locator("#findings .copy")) == f"torchconform repro {BROKEN}"
+
+
+def test_compiler_events_are_grouped_and_set_beside_the_plain_tensor(visit, report):
+    page = visit(report)
+    assert visible(page, "#recompiles .aside") == ["2 cells · subject 3, plain 0"]
+    assert visible(page, "#recompiles .badge") == ["subject's"]
+    assert visible(page, "#graph_breaks .aside") == ["2 cells · subject 1, plain 1"]
+    assert visible(page, "#graph_breaks .badge") == ["PyTorch's"]
+
+
+def test_each_filter_narrows_the_matrix_and_the_findings(visit, report):
+    page = visit(report)
+    for name, value, cells, marks, findings in [
+        ("outcome", "wrong", 2, 1, 1),
+        ("outcome", "unexpected", 2, 1, 1),
+        ("outcome", "unsupported", 4, 2, 0),
+        ("subject", "nf4", 12, 6, 0),
+        ("mode", "inductor", 12, 6, 1),
+        ("dtype", "bfloat16", 12, 12, 1),
+    ]:
+        page.select_option(f"[name={name}]", value)
+        assert page.inner_text("#count") == f"{cells} of 24 cells"
+        assert (len(visible(page, "#grid .mark")), len(visible(page, "#findings .entry"))) == (
+            marks,
+            findings,
+        )
+        page.select_option(f"[name={name}]", "")
+    for words, cells in [("VIEW.", 8), ("differ bfloat16", 1), ("fsdp hook", 2), (BROKEN, 1), ("(", 0)]:
+        page.fill("#search", words)
+        assert page.inner_text("#count") == f"{cells} of 24 cells"
+    page.click("#clear")
+    assert page.inner_text("#count") == "24 cells"
+
+
+def test_the_address_holds_the_filters_and_the_open_cell(visit, report):
+    page = visit(report)
+    page.select_option("[name=mode]", "inductor")
+    page.click("nav >> text=Matrix")
+    page.click("#grid .mark.wrong")
+    page.reload()
+    assert (page.inner_text("#cell-id"), page.inner_text("#count")) == (BROKEN, "12 of 24 cells")
+    page.go_back()
+    page.wait_for_selector("dialog", state="hidden")
+    page.click("#totals a:text-is('4')")
+    page.wait_for_selector("#count:text-is('4 of 24 cells')")
+
+
+def test_a_link_shows_everything_about_a_cell(visit, report):
+    page = visit(report, f"#cell={BROKEN}")
+    text = page.inner_text("dialog")
+    for fact in [
+        "Adds a bias.",
+        "8 differ",
+        "adds Inductor",
+        "emulated",
+        "In f",
+        "mine.py:3",
+        "an FSDP hook",
+    ]:
+        assert fact in text
+    assert (
+        "4 graphs, 1 graph break, 3 recompiles\nA plain tensor: 2 graphs, 1 graph break, 0 recompiles" in text
+    )
+    page.fill("dialog input", "2.14.0.dev20260101+cpu")
+    assert copied(page, page.locator("dialog .copy").last) == (
+        f"torchconform bisect {BROKEN} --good 2.14.0.dev20260101 --bad 2.14.0.dev20260102 --nightly"
+    )
+    page.click("dialog .mark.pass >> nth=0")
+    assert page.inner_text("#cell-id") == BROKEN.replace("inductor", "eager")
+
+
+def test_a_link_to_what_the_run_lacks_says_so(visit, report):
+    page = visit(report, "#subject=other&cell=a/b")
+    assert page.inner_text("#unknown-cell") == "This run has no cell a/b."
+    assert page.inner_text("#count") == "0 of 24 cells"
+
+
+def test_the_keyboard_alone_reaches_a_cell(visit, report):
+    page = visit(report)
+    page.keyboard.press("/")
+    page.keyboard.type("linear")
+    assert page.inner_text("#count") == "16 of 24 cells"
+    page.focus("#fold")
+    for key in ["Tab", "Tab", "ArrowDown", "ArrowRight", "ArrowRight", "ArrowRight", "Enter"]:
+        page.keyboard.press(key)
+    assert page.inner_text("#cell-id") == BROKEN
+    page.keyboard.press("Escape")
+    assert page.locator(":focus").get_attribute("aria-label").startswith("wrong: mine:make, linear.bias")
+
+
+def test_a_mark_never_hides_a_dtype_that_differs(visit, tmp_path):
+    cells = [cell(), cell("error", dtype="float16"), cell("error", dtype="bfloat16", expected=True)]
+    marks = visit(write_report(run(*cells), tmp_path)).locator("#grid .mark").all()
+    assert [mark.get_attribute("title").split(":")[0] for mark in marks] == ["pass", "error", "known error"]
+
+
+def test_a_large_run_opens_its_failing_topics_and_keeps_the_rest_in_reach(visit, tmp_path):
+    cells = [cell(case=f"big.{index}") for index in range(1600)]
+    failures = [cell("wrong", f"small.{index}") for index in range(15)]
+    page = visit(write_report(run(*cells, *failures), tmp_path))
+    assert (page.locator("#grid .mark").count(), len(visible(page, "#findings .entry"))) == (15, 12)
+    page.click("#findings .more")
+    page.click("#fold")
+    page.locator("#grid tr:last-child button").click()
+    assert (page.locator("#grid .mark").count(), len(visible(page, "#findings .entry"))) == (1615, 15)
+
+
+def test_a_script_takes_the_place_of_the_commands(visit, tmp_path):
+    failure = cell("wrong", script="import torch\n\nif True:\n    raise SystemExit(1)\n")
+    page = visit(write_report(run(failure), tmp_path), f"#cell={failure.id}")
+    assert copied(page, page.locator("dialog .copy")) == failure.script
+
+
+def test_a_run_without_cells_shows_its_problem(visit, tmp_path):
+    page = visit(write_report(run(problems=["torch does not import"]), tmp_path))
+    assert visible(page, "h1 span") == ["Failed: 1 problem with the run, no cell ran"]
+    assert visible(page, ".problems pre") == ["torch does not import"]
+
+
+def write(kind, old, new, folder):
+    if kind == "report":
+        return write_report(new, folder)
+    return (
+        write_diff(compare(old, new), folder)
+        if kind == "diff"
+        else write_history(collect([old, new]), folder)
+    )
+
+
+@pytest.mark.parametrize("kind", ["report", "diff", "history"])
+def test_hostile_text_stays_text(visit, tmp_path, kind):
+    new = run(hostile_cell(), torch=HOSTILE, environment={HOSTILE: HOSTILE}, problems=[HOSTILE])
+    page = visit(write(kind, run(hostile_cell("pass")), new, tmp_path))
+    if kind == "report":
+        page.select_option("[name=subject]", HOSTILE)
+        page.click("#findings .links a")
+        assert page.text_content("#cell-id") == str(hostile_cell().id)
+    assert HOSTILE in page.locator("dd pre").all_text_contents()
+    assert page.locator("img, [onclick], [onerror]").count() == 0
+    assert page.evaluate("window.ran") is None
+    commands = page.locator(".command code").all_text_contents()
+    assert {shlex.split(command)[2] for command in commands} == {str(hostile_cell().id)}
+
+
+@pytest.mark.parametrize("kind", ["report", "diff", "history"])
+def test_a_page_fits_a_phone_and_follows_the_colour_scheme(visit, tmp_path, kind):
+    page = visit(
+        write(kind, run(cell(subject="mine:make", case="linear.bias", mode="inductor")), matrix(), tmp_path)
+    )
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+
+
+@pytest.mark.parametrize("kind", ["diff", "history"])
+def test_changes_can_be_searched_and_their_bisect_copied(visit, tmp_path, kind):
+    old = run(cell(), cell("error", "to.dtype"), torch="2.12.0")
+    page = visit(write(kind, old, run(cell("wrong"), cell(case="to.dtype")), tmp_path))
+    assert len(visible(page, ".entry")) == 2
+    page.fill("#search", "linear")
+    page.evaluate("document.querySelector('.entry').open = true")
+    assert len(visible(page, ".entry")) == 1
+    assert (
+        copied(page, page.locator(".copy").first)
+        == f"torchconform bisect {cell().id} --good 2.12.0 --bad 2.13.0"
+    )
