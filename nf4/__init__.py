@@ -4,8 +4,8 @@ Read it in this order. `codec` turns values into codes and back, `storage` keeps
 wraps them in a `torch.Tensor`. `ops`, `writes` and `matmul` give the operators their meaning.
 """
 
-from . import matmul, ops, writes  # noqa: F401  (importing them registers their operators)
-from .convert import quantize_linears, to_nf4
-from .tensor import NF4Tensor
+from torchconform.nf4 import matmul, ops, writes  # noqa: F401  (importing them registers their operators)
+from torchconform.nf4.convert import quantize_linears, to_nf4
+from torchconform.nf4.tensor import NF4Tensor
 
 __all__ = ["NF4Tensor", "quantize_linears", "to_nf4"]

@@ -9,7 +9,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from .internals import is_traced
+from torchconform.nf4.internals import is_traced
 
 # Quantiles of the normal distribution, scaled to [-1, 1], with an exact zero (QLoRA, appendix E).
 LEVELS = (

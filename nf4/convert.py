@@ -5,8 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from .storage import Grid, Packed
-from .tensor import NF4Tensor, describe
+from torchconform.nf4.storage import Grid, Packed
+from torchconform.nf4.tensor import NF4Tensor, describe
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

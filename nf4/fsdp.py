@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .storage import Grid, Packed, Piece
+from torchconform.nf4.storage import Grid, Packed, Piece
 
 
 def outgoing(shard: Packed, start: int, length: int) -> tuple[Tensor, ...]:

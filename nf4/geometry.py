@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .storage import Packed, Piece
-from .tensor import NF4Tensor
+from torchconform.nf4.storage import Packed, Piece
+from torchconform.nf4.tensor import NF4Tensor
 
 
 def stand_in(tensor: NF4Tensor) -> Tensor:

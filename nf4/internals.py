@@ -17,6 +17,7 @@ __all__ = [
     "Op",
     "hide_from_dynamo",
     "inference_like",
+    "is_graph_epilogue",
     "is_traced",
     "return_and_correct_aliasing",
     "tree_leaves",
@@ -33,6 +34,12 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether this plain tensor only stands for values, so that they can be neither read nor looped over."""
     return torch.compiler.is_dynamo_compiling() or isinstance(tensor, TRACING_TYPES) or tensor.is_meta
+
+
+def is_graph_epilogue(target: torch.Tensor) -> bool:
+    """Whether AOTAutograd is writing a changed input back: the one write that it does not functionalize."""
+    functionalizing = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    return functionalizing and not isinstance(target, FunctionalTensor)
 
 
 def inference_like(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:

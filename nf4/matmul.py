@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .geometry import read
-from .internals import Op, is_traced
-from .storage import tile_size
-from .tensor import NF4Tensor, implements
+from torchconform.nf4.geometry import read
+from torchconform.nf4.internals import Op, is_traced
+from torchconform.nf4.storage import tile_size
+from torchconform.nf4.tensor import NF4Tensor, implements
 
 aten = torch.ops.aten
 

@@ -6,11 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .convert import DTYPES
-from .geometry import as_piece, dense, same_order, stand_in
-from .internals import Op, inference_like, return_and_correct_aliasing, tree_leaves, tree_map_only
-from .storage import Grid, Packed, Piece
-from .tensor import NF4Tensor, implements
+from torchconform.nf4.convert import DTYPES
+from torchconform.nf4.geometry import as_piece, dense, same_order, stand_in
+from torchconform.nf4.internals import (
+    Op,
+    inference_like,
+    return_and_correct_aliasing,
+    tree_leaves,
+    tree_map_only,
+)
+from torchconform.nf4.storage import Grid, Packed, Piece
+from torchconform.nf4.tensor import NF4Tensor, implements
 
 aten = torch.ops.aten
 

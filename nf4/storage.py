@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import codec
-from .internals import is_traced
+from torchconform.nf4 import codec
+from torchconform.nf4.internals import is_traced
 
 INNER_TENSORS = ("codes", "scale_codes", "group_scales")
 

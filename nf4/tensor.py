@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import fsdp
-from .internals import TRACING_TYPES, Op, hide_from_dynamo, is_traced
-from .storage import INNER_TENSORS, Grid, Packed
+from torchconform.nf4 import fsdp
+from torchconform.nf4.internals import TRACING_TYPES, Op, hide_from_dynamo, is_traced
+from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed
 
 Handler = Callable[..., Any]
 

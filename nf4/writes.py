@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .fsdp import LoadTarget
-from .geometry import as_piece, dense, same_order
-from .internals import Op, is_traced
-from .storage import Piece
-from .tensor import NF4Tensor, implements
+from torchconform.nf4.fsdp import LoadTarget
+from torchconform.nf4.geometry import as_piece, dense, same_order
+from torchconform.nf4.internals import Op, is_graph_epilogue, is_traced
+from torchconform.nf4.storage import Piece
+from torchconform.nf4.tensor import NF4Tensor, implements
 
 aten = torch.ops.aten
 
@@ -20,8 +20,12 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
     if not isinstance(target, NF4Tensor):
         assert isinstance(source, NF4Tensor)
         return op(target, dense(source), non_blocking)
-    if torch.broadcast_shapes(target.shape, source.shape) != target.shape:
-        raise RuntimeError(f"Cannot copy a tensor of shape {source.shape} into one of shape {target.shape}.")
+    if isinstance(source, NF4Tensor) and is_graph_epilogue(target.codes):
+        # `source` is the new value of a graph's input. Only a copy_ of whole inner tensors is allowed here.
+        for old, new in zip(target.packed.tensors, source.packed.tensors, strict=True):
+            old.copy_(new)
+        return target
+    torch.empty(source.shape, device="meta").expand(target.shape)  # Raises unless the shapes broadcast.
     if target.numel() == 0:
         return target
 
