@@ -1,1 +1,19 @@
-"""Conformance tests for PyTorch tensor subclasses."""
+"""Conformance tests for PyTorch tensor subclasses. Importing this package does not import torch."""
+
+from typing import TYPE_CHECKING, Any
+
+from torchconform.catalog import each, eager_only, settings
+from torchconform.subjects import Subject
+
+if TYPE_CHECKING:
+    from torchconform.cell import Cell
+
+__all__ = ["Cell", "Subject", "each", "eager_only", "settings"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Cell":
+        from torchconform.cell import Cell
+
+        return Cell
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

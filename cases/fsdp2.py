@@ -1,0 +1,198 @@
+"""`fully_shard` on two ranks. The dense twin is the same model, unsharded."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from torchconform import Cell, each, settings
+from torchconform.cases._models import LoraLinear, transformer
+from torchconform.checks import inner_tensors
+from torchconform.pinning import allow_pinning
+
+# Training in float16 needs a loss scaler, which has nothing to do with the subject.
+DTYPES = ("float32", "bfloat16")
+on_two_ranks = settings(ranks=2, may_break=True, dtypes=DTYPES)
+
+SHARDS = {
+    "uneven": (3, 16384),
+    "split_group": (192, 256),
+    "split_block": (6, 35),
+    "empty": (1, 128),
+}
+
+
+@functools.cache
+def _mesh(device: str) -> DeviceMesh:
+    return init_device_mesh(device, (2,))
+
+
+def _shard(cell: Cell, module: Any, **options: Any) -> Any:
+    return module if cell.is_twin else fully_shard(module, mesh=_mesh(cell.device), **options)
+
+
+def _by_block(cell: Cell, model: nn.Sequential, **options: Any) -> nn.Module:
+    for index, block in enumerate(model):
+        model[index] = _shard(cell, cell.compile(block), **options)
+    return _shard(cell, model, **options)
+
+
+def _whole(cell: Cell, tensor: Any) -> Any:
+    return tensor.to(cell.device).full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | None = None) -> None:
+    """Both ranks take the same batch, so their mean gradient is the unsharded model's."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(trained, lr=0.05)
+    for _ in range(3):
+        output = model(cell.dense(2, 1, 8, features)).float()
+        loss = (output - cell.dense(*output.shape)).square().mean()
+        loss.backward()
+        gradients = torch.cat([cell.read(_whole(cell, parameter.grad)).flatten() for parameter in trained])
+        cell.assert_agrees([output, loss], "the output or the loss", through=through, depth=4)
+        cell.assert_agrees(gradients, "the adapters' gradient", through=through, depth=8)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@on_two_ranks
+def test_per_block(cell: Cell) -> None:
+    """With each block compiled and sharded, training matches the unsharded model.
+
+    FSDP needs chunk, new_zeros, narrow, copy_, view and as_strided, and the two all-gather hooks.
+    """
+    _train(cell, _by_block(cell, transformer(cell)))
+
+
+@on_two_ranks
+def test_whole_model(cell: Cell) -> None:
+    """With the sharded model compiled as a whole, training matches the unsharded model."""
+    model = transformer(cell)
+    for block in model:
+        _shard(cell, block)
+    _train(cell, cell.compile(_shard(cell, model)))
+
+
+@on_two_ranks
+def test_each_linear(cell: Cell) -> None:
+    """With each linear sharded inside a compiled block, only FSDP's own hooks break the graph (pytorch/ao#544)."""
+    model = transformer(cell)
+    for layer in [module for module in model.modules() if isinstance(module, LoraLinear)]:
+        _shard(cell, layer)
+    _train(cell, _by_block(cell, model))
+
+
+@on_two_ranks
+def test_activation_checkpointing(cell: Cell) -> None:
+    """With activation checkpointing, training matches the unsharded model."""
+    _train(cell, _by_block(cell, nn.Sequential(*map(checkpoint_wrapper, transformer(cell)))))
+
+
+@settings(ranks=2, may_break=True, dtypes=("float32",))
+def test_mixed_precision(cell: Cell) -> None:
+    """With bfloat16 as the parameters' dtype for computing, training matches the unsharded model.
+
+    fsdp_post_all_gather must give the gathered weight the param_dtype that it is passed.
+    """
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    _train(cell, _by_block(cell, transformer(cell), mp_policy=policy), through=torch.bfloat16)
+
+
+@on_two_ranks
+def test_cpu_offload(cell: Cell) -> None:
+    """With the shards in pinned host memory, training matches the unsharded model."""
+    allow_pinning()
+    _train(cell, _by_block(cell, transformer(cell), offload_policy=CPUOffloadPolicy()))
+
+
+@on_two_ranks
+def test_no_reshard(cell: Cell) -> None:
+    """With reshard_after_forward off, training matches the unsharded model. The other cases have it on."""
+    _train(cell, _by_block(cell, transformer(cell), reshard_after_forward=False))
+
+
+@on_two_ranks
+def test_uneven(cell: Cell) -> None:
+    """With a row more on one rank than on the other, training matches the unsharded model.
+
+    Both ranks must send buffers of the same size, so pad the shorter one.
+    """
+    _train(cell, _by_block(cell, transformer(cell, hidden=257)))
+
+
+@on_two_ranks
+@each(SHARDS)
+def test_shard(cell: Cell, shape: tuple[int, int]) -> None:
+    """Sharding changes no value, wherever the cut falls.
+
+    A shard must keep its source's codes and scales, and its place within a block and a group.
+    """
+    _train(cell, _by_block(cell, nn.Sequential(LoraLinear(cell, *shape))), features=shape[1])
+
+
+@settings(ranks=2, modes=("eager",), dtypes=DTYPES)
+def test_share(cell: Cell) -> None:
+    """Each rank holds about half of the stored bytes, and sends no more than that.
+
+    A shard that is a view keeps the whole weight alive. Send packed inner tensors from fsdp_pre_all_gather.
+    """
+    layer = nn.Module()
+    layer.weight = nn.Parameter(cell.subclass(1024, 256), requires_grad=False)
+    stored = _bytes(layer.weight)
+    if cell.is_twin:
+        return
+    shard = _shard(cell, layer).weight.to_local()
+    assert _bytes(shard) <= 0.6 * stored, (
+        f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
+    )
+    if hasattr(shard, "__tensor_flatten__") and not hasattr(shard, "fsdp_pre_all_gather"):
+        raise NotImplementedError("without fsdp_pre_all_gather, dense values travel")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        layer.unshard()  # type: ignore[operator]
+    (gather,) = [event for event in profile.events() if event.name.startswith("c10d::")]
+    size = {"float": 4, "c10::BFloat16": 2, "c10::Half": 2}.get(gather.input_dtypes[1], 1)
+    sent = gather.input_shapes[1][0] * size
+    assert sent <= 0.6 * stored, f"this rank sends {sent:,} bytes, for a weight that is stored in {stored:,}"
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return sum(inner.untyped_storage().nbytes() for inner in inner_tensors(tensor).values())
+
+
+@on_two_ranks
+def test_checkpoint(cell: Cell) -> None:
+    """A distributed checkpoint that two ranks saved loads on one, with the same values.
+
+    Loading narrows the whole weight to each saved shard, and copies into that.
+    """
+    folder = Path(tempfile.gettempdir(), "checkpoint")
+    saved, loaded = _shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
+    try:
+        dcp.save(saved.state_dict(), checkpoint_id=folder)
+        dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
+    except dcp.CheckpointException as wrapper:
+        # It is a BaseException, and hides whether the subject failed or refused.
+        raise next(iter(wrapper.failures.values()))[0] from None
+    torch.distributed.barrier()
+    cell.assert_agrees(loaded.weight, "the loaded weight", exact=True)
+    _train(cell, cell.compile(loaded))
+
+
+@on_two_ranks
+def test_full_state_dict(cell: Cell) -> None:
+    """A whole state dict loads into a sharded model, with the same values."""
+    source = LoraLinear(cell, 512, 256)
+    layer = _shard(cell, LoraLinear(cell, 512, 256))
+    set_model_state_dict(layer, source.state_dict(), options=StateDictOptions(full_state_dict=True))
+    layer.forward = cell.compile(layer.forward)
+    _train(cell, layer)

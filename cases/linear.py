@@ -1,0 +1,95 @@
+"""`F.linear` and the other products with a weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torchconform import Cell, each
+
+INPUT_SHAPES = {
+    "vector": (128,),
+    "one_row": (1, 128),
+    "batched": (2, 4, 128),
+    "rank_4": (2, 2, 2, 128),
+    "empty": (0, 128),
+}
+
+WEIGHT_SHAPES = {"square": (128, 128), "wide": (128, 256), "odd": (37, 51), "one_output": (1, 128)}
+
+PRODUCTS = {
+    "x_wt": lambda x, w, b: x @ w.t(),
+    "x_w": lambda x, w, b: x @ w,
+    "w_x": lambda x, w, b: w @ x.t(),
+    "mm": lambda x, w, b: torch.mm(x, w),
+    "mv": lambda x, w, b: torch.mv(w, b),
+    "batched": lambda x, w, b: torch.matmul(x.view(2, 4, 128), w),
+    "addmm": lambda x, w, b: torch.addmm(b, x, w.t()),
+    "addmm_scaled": lambda x, w, b: torch.addmm(b, x, w, beta=4, alpha=0.5),
+    "linear_of_t": lambda x, w, b: F.linear(x, w.t()),
+    "weight_as_input": lambda x, w, b: F.linear(w, x),
+}
+
+
+def test_plain(cell: Cell) -> None:
+    """F.linear multiplies by the transposed weight."""
+    x, weight = cell.dense(8, 128), cell.subclass(128, 128)
+    cell.assert_matches_dense(lambda x, w: F.linear(x, w), x, weight)
+
+
+def test_bias(cell: Cell) -> None:
+    """F.linear adds a bias."""
+    x, weight, bias = cell.dense(8, 128), cell.subclass(256, 128), cell.dense(256, std=4)
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, bias)
+
+
+def test_keyword_bias(cell: Cell) -> None:
+    """F.linear adds a bias that is passed by keyword.
+
+    __torch_function__ gets the arguments as the caller wrote them. Bind them with a function that has
+    F.linear's own signature.
+    """
+    x, weight, bias = cell.dense(8, 128), cell.subclass(256, 128), cell.dense(256, std=4)
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, bias=b), x, weight, bias)
+
+
+def test_all_keywords(cell: Cell) -> None:
+    """F.linear takes its input and its weight by keyword.
+
+    Bind the arguments with a function that has F.linear's own signature.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    cell.assert_matches_dense(lambda x, w: F.linear(input=x, weight=w, bias=None), x, weight)
+
+
+@each(INPUT_SHAPES)
+def test_input(cell: Cell, shape: tuple[int, ...]) -> None:
+    """F.linear takes an input of any rank and batch size."""
+    x, weight, bias = cell.dense(*shape), cell.subclass(256, 128), cell.dense(256, std=4)
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, bias)
+
+
+def test_strided_input(cell: Cell) -> None:
+    """F.linear takes an input that is not contiguous."""
+    x, weight = cell.dense(4, 2, 128).transpose(0, 1), cell.subclass(256, 128)
+    cell.assert_matches_dense(lambda x, w: F.linear(x, w), x, weight)
+
+
+@each(WEIGHT_SHAPES)
+def test_weight(cell: Cell, shape: tuple[int, int]) -> None:
+    """F.linear takes a weight of any shape that the subject can be built from."""
+    x, weight, bias = cell.dense(64, shape[1]), cell.subclass(*shape), cell.dense(shape[0])
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, bias)
+
+
+@each(PRODUCTS)
+def test_product(cell: Cell, product: Callable[..., Any]) -> None:
+    """A product of matrices uses the weight as it is given, transposed only where the caller did that."""
+    cell.assert_matches_dense(product, cell.dense(8, 128), cell.subclass(128, 128), cell.dense(128))
+
+
+def test_two_weights(cell: Cell) -> None:
+    """Two weights of one shape keep their own values within one function."""
+    x, first, second = cell.dense(8, 128), cell.subclass(256, 128), cell.subclass(256, 128, std=2)
+    cell.assert_matches_dense(lambda x, v, w: (F.linear(x, v), F.linear(x, w)), x, first, second)

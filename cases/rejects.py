@@ -1,0 +1,52 @@
+"""A call that a plain tensor rejects is rejected."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torchconform import Cell, each, eager_only
+
+# The weight is 256 x 128, and x is 8 x 128.
+MISTAKES = {
+    "wider_input": lambda x, w: F.linear(torch.cat([x, x], dim=1), w),
+    "narrower_input": lambda x, w: F.linear(x[:, :64], w),
+    "bias_size": lambda x, w: F.linear(x, w, x[0]),
+    "input_dtype": lambda x, w: F.linear(x.double(), w),
+    "matmul_sizes": lambda x, w: x @ w,
+    "view_size": lambda x, w: w.view(100, 128),
+    "view_of_t": lambda x, w: w.t().view(-1),
+    "row_out_of_range": lambda x, w: w[256],
+    "dimension_out_of_range": lambda x, w: w.transpose(0, 2),
+    "copy_size": lambda x, w: w.copy_(x),
+    "copy_same_numel": lambda x, w: w.copy_(x.repeat(16, 2)),
+}
+
+
+@eager_only
+@each(MISTAKES)
+def test_call(cell: Cell, mistake: Callable[..., Any]) -> None:
+    """A call that a plain tensor rejects raises, and changes nothing.
+
+    Check shapes and dtypes before reshaping or casting them into agreement.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    _assert_raises(lambda: mistake(x, weight))
+    cell.assert_agrees(weight, "the weight, after the rejected call", exact=True)
+
+
+@eager_only
+def test_copy_from_another_shape(cell: Cell) -> None:
+    """copy_ rejects an instance of another shape, though its packed data may be of the same size."""
+    weight, source = cell.subclass(256, 128), cell.subclass(128, 256)
+    _assert_raises(lambda: weight.copy_(source))
+    cell.assert_agrees(weight, "the weight, after the rejected call", exact=True)
+
+
+def _assert_raises(call: Callable[[], torch.Tensor]) -> None:
+    try:
+        result = call()
+    except Exception:
+        return
+    raise AssertionError(f"the call returned a tensor of shape {list(result.shape)}, and should have raised")

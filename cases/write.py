@@ -1,0 +1,141 @@
+"""Writes. Storing values may lose what quantizing loses, but only inside the write's target."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torchconform import Cell, each, eager_only
+from torchconform.checks import assert_equal, assert_independent, assert_is_linear, assert_resembles
+
+TARGETS = {
+    "t": lambda w: w.t(),
+    "flat": lambda w: w.view(-1),
+    "half": lambda w: w[128:],
+    "rows": lambda w: w[3:70],
+    "columns": lambda w: w[:, 32:96],
+}
+
+UPDATES = {
+    "mul": lambda w, other: w.mul_(2),
+    "add": lambda w, other: w.add_(other, alpha=2),
+    "neg": lambda w, other: w.neg_(),
+    "out": lambda w, other: torch.add(other, other, out=w),
+}
+
+
+def test_copy_from_subclass(cell: Cell) -> None:
+    """copy_ from another instance stores its values, returns the target, and leaves the source alone.
+
+    Copy every inner tensor in place.
+    """
+    weight, source = cell.subclass(256, 128), cell.subclass(256, 128, std=3)
+    values = cell.read(source)
+    result = cell.run(lambda w, source: w.copy_(source), weight, source)
+    assert_resembles(cell, cell.read(weight), values, "the target")
+    assert_equal(cell.read(result), cell.read(weight), "the result of copy_")
+    assert_equal(cell.read(source), values, "the source")
+    assert_independent(cell, weight, source, "the tensor that it was copied into")
+
+
+def test_copy_from_dense(cell: Cell) -> None:
+    """copy_ from a plain tensor stores its values.
+
+    Quantize the source afresh: the old scales do not fit it.
+    """
+    weight, source = cell.subclass(256, 128), cell.dense(256, 128, std=3)
+    cell.run(lambda w, source: w.copy_(source), weight, source)
+    assert_resembles(cell, cell.read(weight), source, "the target")
+
+
+def test_copy_broadcasts_and_casts(cell: Cell) -> None:
+    """copy_ broadcasts its source, and keeps the target's shape and dtype."""
+    weight, row = cell.subclass(256, 128), cell.dense(128, dtype=torch.float64)
+    cell.run(lambda w, row: w.copy_(row), weight, row)
+    cell.assert_agrees((weight.shape, weight.dtype), "the target's shape or dtype")
+    assert_resembles(cell, cell.read(weight), row.expand(256, 128), "the target")
+
+
+def test_copy_from_a_view(cell: Cell) -> None:
+    """copy_ from a transposed instance stores the transposed values."""
+    weight, source = cell.subclass(128, 128), cell.subclass(128, 128, std=3)
+    cell.run(lambda w, source: w.copy_(source.t()), weight, source)
+    assert_resembles(cell, cell.read(weight), cell.read(source).t(), "the target")
+
+
+def test_copy_into_dense(cell: Cell) -> None:
+    """A plain tensor can copy_ the subclass's values."""
+    cell.assert_matches_dense(lambda out, w: out.copy_(w), cell.dense(256, 128), cell.subclass(256, 128))
+
+
+def test_zero(cell: Cell) -> None:
+    """zero_ stores zeros."""
+    weight = cell.subclass(256, 128)
+    cell.run(lambda w: w.zero_(), weight)
+    assert_equal(cell.read(weight), torch.zeros(256, 128), "the target")
+
+
+@each(TARGETS)
+def test_through(cell: Cell, view: Callable[..., Any]) -> None:
+    """A write through a view reaches its source, and changes nothing outside the view.
+
+    Refuse a write that would have to change scales that other values share.
+    """
+    weight = cell.subclass(256, 128)
+    before = cell.read(weight)
+    source = cell.dense(*view(before).shape, std=2)
+    cell.run(lambda w, source: view(w).copy_(source), weight, source)
+    after = cell.read(weight)
+    assert_resembles(cell, view(after), source, "the written part")
+    view(before).copy_(view(after))
+    assert_equal(after, before, "the part that was not written")
+
+
+@each(UPDATES)
+def test_in_place(cell: Cell, update: Callable[..., Any]) -> None:
+    """An in-place op changes the tensor itself.
+
+    A fallback that dequantizes its arguments writes to a temporary. Have it refuse mutable ops.
+    """
+    weight, other = cell.subclass(256, 128), cell.dense(256, 128)
+    expected = update(cell.read(weight), other)
+    cell.run(update, weight, other)
+    assert_resembles(cell, cell.read(weight), expected, "the target")
+
+
+def test_between_two_reads(cell: Cell) -> None:
+    """Within one function, a read before a write sees the old values, and a read after it the new."""
+
+    def step(x: torch.Tensor, w: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        old = F.linear(x, w)
+        w.copy_(source)
+        return old, F.linear(x, w)
+
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    old, new = cell.run(step, x, weight, cell.subclass(256, 128))
+    cell.assert_agrees(old, "the read before the write")
+    assert_is_linear(cell, new, x, weight, "the read after the write")
+
+
+def test_between_two_calls(cell: Cell) -> None:
+    """A function that ran before a write sees the new values when it runs again.
+
+    A cached dense value must be dropped on every write, also one made through a view.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    linear = cell.compile(lambda x, w: F.linear(x, w))
+    for target in (weight, weight.detach()):
+        values = cell.subclass(256, 128)
+        linear(x, weight)
+        target.copy_(values)
+        assert_resembles(cell, cell.read(weight), cell.read(values), "the weight")
+        assert_is_linear(cell, linear(x, weight), x, weight, "the next result")
+
+
+@eager_only
+def test_transpose_in_place(cell: Cell) -> None:
+    """t_ changes the tensor's own shape and values."""
+    weight = cell.subclass(256, 128)
+    weight.t_()
+    cell.assert_agrees(weight, "the tensor", exact=True)

@@ -1,0 +1,100 @@
+"""Cells as pytest items. Each is judged by the runner, and its result travels in pytest's own report."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pytest
+
+from torchconform import expectations
+from torchconform.catalog import Case
+from torchconform.reports.errors import UsageError
+from torchconform.reports.results import CellId
+from torchconform.reports.terminal import describe
+from torchconform.selection import Selection
+from torchconform.server import RemoteRunner
+
+
+class Worker:
+    """The state of a process that collects and runs cells: pytest itself, or one xdist worker."""
+
+    def __init__(self, config: pytest.Config, selection: Selection, known: list[expectations.Entry]) -> None:
+        self.config, self.selection, self.known = config, selection, known
+        self.files: list[Path] = []
+        self.cases: list[Case] = []
+        self.usage_error = ""
+
+    @functools.cached_property
+    def runner(self) -> RemoteRunner:
+        runner = RemoteRunner(self.selection, self.config.option.cell_timeout)
+        self.config.add_cleanup(runner.close)
+        runner.ask("prepare")
+        return runner
+
+    def cells_in(self, file: Path) -> list[tuple[CellId, Case]]:
+        self.files.append(file)
+        if self.usage_error or not self.selection.may_want(file):
+            return []
+        try:
+            cases, devices = self.runner.ask("cases", file), self.runner.ask("devices")
+        except UsageError as error:
+            self.usage_error = str(error)
+            return []
+        self.cases += cases
+        return [(cell, case) for case in cases for cell in self.selection.cells_of(case, devices)]
+
+    def arrange(self, items: list[pytest.Item]) -> None:
+        ours = {item.cell: item for item in items if isinstance(item, CellItem)}
+        if self.files and not self.usage_error:
+            try:
+                chosen = self.selection.arrange(list(ours), self.cases, self.files)
+                items[:] = [item for item in items if not isinstance(item, CellItem)] + [
+                    ours[c] for c in chosen
+                ]
+            except UsageError as error:
+                self.usage_error = str(error)
+        if self.usage_error:
+            items.clear()
+
+
+WORKER = pytest.StashKey[Worker]()
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator["CellItem"]:
+        for cell, case in self.config.stash[WORKER].cells_in(self.path):
+            yield CellItem.from_parent(self, name=str(cell), cell=cell, case=case)
+
+
+class CellItem(pytest.Item):
+    def __init__(self, *, cell: CellId, case: Case, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.cell, self.case = cell, case
+        self.record: dict[str, Any] | None = None
+
+    def runtest(self) -> None:
+        worker = self.config.stash[WORKER]
+        result = worker.runner.ask("judge", self.cell, self.case)
+        environment = worker.runner.ask("environment")
+        expectations.mark(result, worker.known, environment["torch"])
+        self.record = {
+            "cell": msgspec.to_builtins(result),
+            "environment": environment,
+            "problems": worker.runner.ask("problems"),
+        }
+        excused = result.expected or self.config.option.accept
+        if result.failed and excused:
+            pytest.xfail(result.reason or "accepted")
+        elif result.failed:
+            pytest.fail(describe(result), pytrace=False)
+        elif result.expected and not self.config.option.accept:
+            pytest.fail(
+                f"{self.cell} is listed as a known failure, but is now {result.outcome}", pytrace=False
+            )
+        elif result.outcome != "pass":
+            pytest.skip(f"{result.outcome}: {result.message}")
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

@@ -1,0 +1,108 @@
+"""From a subject's name to a subject that is known to work at all."""
+
+import functools
+import importlib
+import importlib.metadata
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from torchconform.cell import is_plain
+from torchconform.reports.errors import UsageError
+from torchconform.selection import DTYPES
+from torchconform.subjects import BUILT_IN, Subject, dequantize
+
+# The shape of an ordinary case's weight. Block quantizers take it, and it is not square.
+_SHAPE = (256, 128)
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+@functools.cache
+def load_subject(name: str) -> Subject:
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    module_name, _, attribute = name.partition(":")
+    already = set(sys.modules)
+    try:
+        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module_name))
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import the subject {name}: {one_line(error)}") from error
+    _forget_racy_bytecode(set(sys.modules) - already)
+    if isinstance(found, Subject):
+        return found
+    if not callable(found):
+        raise UsageError(
+            f"the subject {name} is a {type(found).__name__}: it must be a function or a Subject"
+        )
+    return Subject(found)
+
+
+def _forget_racy_bytecode(modules: set[str]) -> None:
+    """Python trusts a .pyc whose source has the same size and second, so it would miss a quick second edit."""
+    for name in modules:
+        spec = vars(sys.modules[name]).get("__spec__")
+        if (
+            spec
+            and spec.cached
+            and Path(spec.origin).exists()
+            and time.time() - Path(spec.origin).stat().st_mtime < 2
+        ):
+            Path(spec.cached).unlink(missing_ok=True)
+
+
+def try_subject(name: str) -> tuple[str, str | None]:
+    """Build an ordinary weight and read it back. Returns what is wrong, if anything, and the subject's package."""
+    try:
+        subject = load_subject(name)
+        _check_built(name, subject, _build_any(name, subject))
+    except UsageError as error:
+        return str(error), None
+    return "", subject.package
+
+
+def _build_any(name: str, subject: Subject) -> object:
+    """One dtype and device that work are enough. The cells of the others will be `unsupported`."""
+    failures = []
+    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+        for dtype in subject.dtypes or [getattr(torch, dtype) for dtype in DTYPES]:
+            try:
+                return subject.build(torch.randn(_SHAPE, dtype=dtype, device=device))
+            except (Exception, SystemExit) as error:
+                failures.append(one_line(error))
+    raise UsageError(
+        f"the subject {name} cannot be built from a tensor of shape {list(_SHAPE)}: {failures[0]}"
+    )
+
+
+def _check_built(name: str, subject: Subject, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor) or (is_plain(tensor) and name != "dense"):
+        raise UsageError(f"the subject {name} returned a {type(tensor).__name__}, not a tensor subclass")
+    if tensor.shape != _SHAPE:
+        raise UsageError(f"the subject {name} turned the shape {list(_SHAPE)} into {list(tensor.shape)}")
+    reader = "dequantize()" if subject.read is dequantize else "its read function"
+    advice = "Define dequantize(), or give a torchconform.Subject(build, read=...)"
+    try:
+        values = subject.read(tensor)
+    except Exception as error:
+        raise UsageError(f"cannot read the subject {name} back: {reader} raised {one_line(error)}") from error
+    if not isinstance(values, torch.Tensor) or not is_plain(values):
+        kind = type(values).__name__
+        raise UsageError(
+            f"cannot read the subject {name} back: {reader} gave a {kind}, not a plain tensor. {advice}"
+        )
+    if values.shape != _SHAPE:
+        raise UsageError(
+            f"the subject {name} of shape {list(_SHAPE)} reads back with shape {list(values.shape)}"
+        )

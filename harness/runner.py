@@ -1,0 +1,188 @@
+"""The process that cells are forked from. It pays for imports and first compiles once, and runs no case itself."""
+
+import contextlib
+import gc
+import importlib
+import os
+import platform
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from torchconform import toolchain
+from torchconform.blame import first_wrong_call
+from torchconform.catalog import Case, cases_in
+from torchconform.control import CONTROLS, wrap
+from torchconform.isolation import Child, Died, isolated, on_ranks
+from torchconform.judge import Judge
+from torchconform.loading import installed_version, load_subject, one_line, try_subject
+from torchconform.modes import OTHER_COMPILERS, check_mode, compiler_for
+from torchconform.observer import canary
+from torchconform.reports.errors import UsageError
+from torchconform.reports.results import CellId, CellResult
+from torchconform.selection import Selection
+from torchconform.subjects import BUILT_IN
+from torchconform.trial import Problem, Trial, run_trial
+
+# Setting up is not a cell, so --timeout does not apply to it.
+_SETUP_SECONDS = 900
+
+
+class Runner:
+    def __init__(self, selection: Selection, timeout: float) -> None:
+        self.selection, self.timeout = selection, timeout
+        self.devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        # Compiling, and importing some packages, starts CUDA where there is one, and CUDA does not survive a fork.
+        self._may_warm_up = "cuda" not in self.devices
+        self._warm: set[str] = set()
+        self._cleanup = contextlib.ExitStack()
+        self._header_build: Child | None = None
+        self.problems: list[str] = []
+        self.environment = {
+            "torch": str(torch.__version__),
+            "torch_git": torch.version.git_version,
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+        }
+
+    def prepare(self) -> None:
+        """Check the subjects, the modes and the compiler, or raise `UsageError`."""
+        toolchain.use_kernel_cache()
+        if "inductor" in self.selection.modes and "cpu" in (self.selection.devices or self.devices):
+            self.environment["compiler"] = toolchain.cpp_compiler()
+            toolchain.share_setup()
+            log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "header.log")
+            self._header_build = Child(toolchain.build_header, _SETUP_SECONDS, log)
+            self._cleanup.callback(self._header_build.stop)
+        for name in self.selection.subjects:
+            self._prepare_subject(name)
+        for mode in self.selection.modes:
+            check_mode(mode)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _prepare_subject(self, name: str) -> None:
+        if self._missing_package(name):
+            return
+        # A built-in subject imports its package when it is first built, and can be trusted with that.
+        in_process = self._may_warm_up and name in BUILT_IN
+        if self._may_warm_up:
+            load_subject(name)
+        try:
+            fault, package = (
+                try_subject(name) if in_process else isolated(lambda: try_subject(name), _SETUP_SECONDS)
+            )
+        except Died as died:
+            raise UsageError(f"the subject {name} cannot be built: {died}") from died
+        if fault:
+            raise UsageError(fault)
+        if package and (version := installed_version(package)):
+            self.environment[package] = version
+
+    def _missing_package(self, subject: str) -> str:
+        package = BUILT_IN[subject].package if subject in BUILT_IN else None
+        return package if package and not installed_version(package) else ""
+
+    def cases(self, path: Path) -> list[Case]:
+        return cases_in(path)
+
+    def judge(self, cell: CellId, case: Case) -> CellResult:
+        if missing := self.missing(cell, case):
+            return CellResult(*cell, "not_run", message=missing, rule=case.rule)
+        self.warm_up(cell.mode)
+        started = time.perf_counter()
+        result = Judge(
+            cell, case, lambda who, mode: self.trial(case, cell._replace(subject=who, mode=mode))
+        ).result()
+        if result.outcome == "wrong" and result.stage == "eager" and case.settings.ranks == 1:
+            with contextlib.suppress(Died):
+                call = isolated(
+                    lambda: first_wrong_call(case, load_subject(cell.subject), cell.dtype, cell.device),
+                    self.timeout,
+                )
+                result.cause = f"{call} gives a wrong result" if call else result.cause
+        result.seconds = round(time.perf_counter() - started, 3)
+        return result
+
+    def missing(self, cell: CellId, case: Case) -> str:
+        """Why the cell cannot run on this machine, if it cannot."""
+        if cell.device not in self.devices:
+            return f"there is no {cell.device} device"
+        if cell.device == "cuda" and torch.cuda.device_count() < case.settings.ranks:
+            return f"it needs {case.settings.ranks} GPUs"
+        if case.settings.ranks > 1 and not torch.distributed.is_available():
+            return "this PyTorch was built without torch.distributed"
+        if cell.mode in OTHER_COMPILERS and not importlib.util.find_spec(cell.mode):
+            return f"{cell.mode} is not installed"
+        needed = (
+            case.settings.needs if case.settings.needs and not installed_version(case.settings.needs) else ""
+        )
+        package = self._missing_package(cell.subject) or needed
+        return package and f"{package} is not installed"
+
+    def trial(self, case: Case, cell: CellId) -> Trial:
+        ranks = case.settings.ranks
+
+        def on_rank(rank: int, folder: Path) -> Trial:
+            # The case's temporary files go with the folder, however the process ends.
+            tempfile.tempdir = str(folder)
+            if ranks > 1:
+                _join_process_group(rank, ranks, folder, cell.device)
+            subject = CONTROLS.get(cell.subject) or load_subject(cell.subject)
+            return run_trial(case, subject, cell.dtype, cell.device, cell.mode)
+
+        try:
+            trials = on_ranks(on_rank, ranks, self.timeout, failed=lambda trial: not trial.finished)
+        except Died as died:
+            cause = "it hangs" if died.outcome == "timeout" else str(died)
+            return Trial(
+                [Problem(died.outcome, died.outcome, str(died), None, str(died), cause, died.output)]
+            )
+        # The rank that stopped first has the cause. The others only lost their peer.
+        return next((t for t in trials if not t.finished), None) or max(trials, key=lambda t: len(t.problems))
+
+    def warm_up(self, mode: str) -> None:
+        if mode in self._warm:
+            return
+        if mode != "eager" and self._warm <= {"eager"}:
+            self._run_canary()
+        self._warm.add(mode)
+        if mode == "inductor" and self._header_build:
+            with contextlib.suppress(Died):
+                self._header_build.result()
+        if self._may_warm_up and (mode != "eager" or not self.selection.cells):
+            # Whatever fails here fails again in the cells, which report it.
+            with contextlib.suppress(Exception):
+                _compile_something(mode)
+        # Collections in a child would otherwise touch, and so copy, every page of the parent.
+        gc.freeze()
+
+    def _run_canary(self) -> None:
+        try:
+            unseen = canary() if self._may_warm_up else isolated(canary, _SETUP_SECONDS)
+        except Exception as error:
+            unseen = f"anything ({one_line(error)})"
+        if unseen:
+            self.problems.append(
+                f"The canary failed: on this PyTorch the observer did not see {unseen}, "
+                "so the verdicts on compiled cells cannot be trusted."
+            )
+
+
+def _compile_something(mode: str) -> None:
+    importlib.import_module("torch._dynamo")
+    if compiler := compiler_for(mode):
+        x = torch.ones(8, 32, requires_grad=True)
+        compiler(lambda x, w: F.linear(x, w).sin())(x, wrap(torch.ones(4, 32))).sum().backward()
+
+
+def _join_process_group(rank: int, ranks: int, folder: Path, device: str) -> None:
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    store = torch.distributed.FileStore(os.fspath(folder / "store"), ranks)
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)

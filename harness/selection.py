@@ -1,0 +1,133 @@
+"""Which cells a call asks for. `run`, `list` and the pytest plugin share these options."""
+
+import difflib
+import fnmatch
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchconform.catalog import Case, topic_of
+from torchconform.reports.errors import UsageError
+from torchconform.reports.results import STAGES, CellId
+from torchconform.subjects import BUILT_IN
+
+DTYPES = ("float32", "bfloat16", "float16")
+DEVICES = ("cpu", "cuda")
+
+# Each may be given several times.
+FILTERS = {
+    "subject": ("S", f"module:attribute, or one of {', '.join(BUILT_IN)} (default: nf4)"),
+    "case": ("GLOB", "a topic, or cases such as 'linear.*' (default: all)"),
+    "mode": ("M", f"a registered backend, thunder, or one of {', '.join(STAGES)} (default: these four)"),
+    "dtype": ("D", f"{', '.join(DTYPES)} (default: all)"),
+    "device": ("D", "cpu or cuda (default: those present)"),
+    "cell": ("ID", "one cell, as subject/case/dtype/device/mode"),
+}
+
+
+def add_filters(add_option: Callable[..., Any]) -> None:
+    for name, (metavar, text) in FILTERS.items():
+        add_option(f"--{name}", action="append", default=[], metavar=metavar, help=text)
+    add_option("--shard", default="", metavar="I/N", help="only the I-th of N even parts, counting from 1")
+
+
+def _choices(kind: str, given: Iterable[str], known: Iterable[str], also: str = "") -> None:
+    for name in given:
+        if name not in known:
+            raise UsageError(f"unknown {kind} {name!r}: choose from {', '.join(known)}{also}")
+
+
+@dataclass(frozen=True)
+class Selection:
+    subjects: tuple[str, ...]
+    globs: tuple[str, ...]
+    modes: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    # Empty means those that the machine has.
+    devices: tuple[str, ...]
+    cells: tuple[CellId, ...]
+    shard: str
+
+    @classmethod
+    def from_options(cls, options: Any) -> "Selection":
+        cells = tuple(dict.fromkeys(map(CellId.parse, options.cell)))
+        given = {name: tuple(dict.fromkeys(getattr(options, name))) for name in FILTERS if name != "cell"}
+        if cells:
+            if other := next((name for name, values in given.items() if values), None):
+                raise UsageError(f"--cell names whole cells, so it cannot be combined with --{other}")
+            given = {name: tuple(dict.fromkeys(getattr(cell, name) for cell in cells)) for name in given}
+        own = re.compile(r"[\w.]+:[\w.]+")
+        _choices(
+            "subject",
+            itertools.filterfalse(own.fullmatch, given["subject"]),
+            BUILT_IN,
+            ", or module:attribute",
+        )
+        _choices("dtype", given["dtype"], DTYPES)
+        _choices("device", given["device"], DEVICES)
+        shard = re.fullmatch(r"(\d+)/(\d+)", options.shard or "1/1")
+        if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
+            raise UsageError(f"--shard {options.shard} is not I/N with I from 1 to N")
+        return cls(
+            subjects=given["subject"] or ("nf4",),
+            globs=given["case"],
+            modes=given["mode"] or tuple(STAGES),
+            dtypes=given["dtype"] or DTYPES,
+            devices=given["device"],
+            cells=cells,
+            shard=options.shard and f"{int(shard[1])}/{int(shard[2])}",
+        )
+
+    def may_want(self, file: Path) -> bool:
+        """False if no case in the file can match, which saves importing it."""
+        topics = [
+            glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0]
+            for glob in self.globs
+        ]
+        return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
+
+    def cells_of(self, case: Case, present_devices: Iterable[str]) -> list[CellId]:
+        if self.globs and not any(_matches(case.name, glob) for glob in self.globs):
+            return []
+        modes = [mode for mode in self.modes if mode in (case.settings.modes or self.modes)]
+        dtypes = [dtype for dtype in self.dtypes if dtype in (case.settings.dtypes or DTYPES)]
+        product = itertools.product(
+            self.subjects, [case.name], dtypes, self.devices or present_devices, modes
+        )
+        return [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
+
+    def arrange(self, cells: list[CellId], cases: list[Case], files: list[Path]) -> list[CellId]:
+        """Check that every filter found something. Returns this shard's cells, in the order to run them."""
+        names = [case.name for case in cases]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise UsageError(f"two cases are named {twice[0]}: give one of their files another name")
+        for glob in self.globs:
+            if not any(_matches(name, glob) for name in names):
+                near = difflib.get_close_matches(glob, names, n=1, cutoff=0.7)
+                topics = ", ".join(sorted(map(topic_of, files)))
+                advice = f"did you mean {near[0]}?" if near else f"the topics are {topics}"
+                raise UsageError(f"no case matches {glob!r}: {advice}")
+        if missing := [cell for cell in self.cells if cell not in cells]:
+            raise UsageError(f"there is no cell {missing[0]}: its case does not run in that mode or dtype")
+        if not cells:
+            raise UsageError(
+                "no cell is selected: the chosen cases do not run in the chosen modes and dtypes"
+            )
+        # Inductor's cells come last, so that its header is built while the others run, and the long ones
+        # lead each mode. Neighbours cost about the same, so dealing them out in turn makes even shards.
+        order = {mode: place for place, mode in enumerate(STAGES)}
+        ranks = {case.name: case.settings.ranks for case in cases}
+        cells = sorted(cells, key=lambda c: (order.get(c.mode, len(order)), -ranks[c.case], c.dtype, c))
+        index, count = map(int, (self.shard or "1/1").split("/"))
+        if count > len(cells):
+            raise UsageError(f"--shard {self.shard} asks for more shards than the {len(cells)} cells")
+        return cells[index - 1 :: count]
+
+
+def _matches(name: str, glob: str) -> bool:
+    """A topic selects its cases, and a case's name its variants."""
+    return fnmatch.fnmatchcase(name, glob) or glob in (name.partition(".")[0], name.partition("-")[0])
