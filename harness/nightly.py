@@ -1,0 +1,171 @@
+"""One night: install the newest build, run the matrix on it, and compare it with the run before."""
+
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from torchconform.bisect.environment import Environment, Unusable, last_line
+from torchconform.bisect.index import list_builds, newest_nightly
+from torchconform.bisect.observation import run_cells
+from torchconform.bisect.search import progress
+from torchconform.bisect.store import environment_for
+from torchconform.reports import findings, terminal
+from torchconform.reports.diff import Diff, compare
+from torchconform.reports.diff_page import write_diff
+from torchconform.reports.diff_text import to_markdown, to_text
+from torchconform.reports.errors import UsageError
+from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, write_atomically
+from torchconform.reports.history import collect, write_history
+from torchconform.reports.page import write_report
+from torchconform.reports.results import CellResult, Results
+from torchconform.reports.storage import load_results, save_results
+from torchconform.reports.text import markdown_block, markdown_code
+
+RUNS_ON_HISTORY_PAGE = 365
+SUMMARY, REGRESSIONS = "summary.md", "regressions.md"
+# These keep a command line, and the findings in a job summary, within what systems take.
+_CELLS_PER_RERUN = 1000
+_SUMMARY_CHARACTERS = 50_000
+
+
+@dataclass
+class Night:
+    package: str
+    index: str | None
+    extras: Sequence[str]
+    # Options for `run`: those that choose the cells, and those that any run of them needs.
+    filters: Sequence[str]
+    options: Sequence[str]
+    # The subjects to explore, and how many programs to try on each.
+    subjects: Sequence[str]
+    examples: int
+    history: Path
+    report: Path
+
+    def run(self) -> int:
+        """Returns the exit status. A report and a summary are written whatever happens."""
+        started = datetime.now(timezone.utc)
+        self._remove_last_report()
+        name = f"The {self.package} nightly"
+        try:
+            previous = self._previous()
+            build = newest_nightly(list_builds(self.package, self.index))
+            name = str(build)
+            progress(f"Installing {build}.\n")
+            with environment_for(build, self.extras) as environment:
+                progress("Running the matrix.\n")
+                results = run_cells(environment, [*self.filters, *self.options])
+                self._run_new_failures_again(environment, results, previous)
+                # From here on the matrix is safe, whatever happens to the rest of the night.
+                self._keep(results, started)
+                explored = [
+                    self._explore(environment, subject, started) for subject in self.subjects if self.examples
+                ]
+        except Unusable as error:
+            raise self._broken(f"{name} {error}", started) from error
+        except (UsageError, OSError) as error:
+            raise self._broken(f"{name} could not be tested: {error}", started) from error
+        diff = compare(previous, results) if previous else None
+        self._publish(name, results, diff, [line for line, _ in explored])
+        return int(not results.ok or bool(diff and diff.regressed) or not all(ok for _, ok in explored))
+
+    def _runs(self) -> list[Path]:
+        return sorted(self.history.glob("????????T*.json"))
+
+    def _previous(self) -> Results | None:
+        """The last run that can be trusted. Against any other, a regression could go unseen."""
+        return next((run for run in map(load_results, reversed(self._runs())) if not run.problems), None)
+
+    def _run_new_failures_again(
+        self, environment: Environment, results: Results, previous: Results | None
+    ) -> None:
+        diff = compare(previous, results) if previous else None
+        if diff:
+            suspects = [change.cell for change in diff.regressions + diff.new_failures]
+        else:
+            suspects = [cell for cell in results.cells if cell.failed and not cell.expected]
+        again = {}
+        for start in range(0, len(suspects), _CELLS_PER_RERUN):
+            batch = suspects[start : start + _CELLS_PER_RERUN]
+            progress(f"Running again what newly fails: {start + len(batch):,} of {len(suspects):,}.\n")
+            try:
+                rerun = run_cells(environment, [*(f"--cell={cell.id}" for cell in batch), *self.options])
+            except Unusable as error:
+                results.problems.append(f"The second run of newly failing cells {error}")
+                break
+            again.update({cell.id: cell for cell in rerun.cells})
+        results.cells = [_settle(cell, again.get(cell.id)) for cell in results.cells]
+
+    def _keep(self, results: Results, started: datetime) -> None:
+        save_results(results, self.history / f"{started:%Y%m%dT%H%M%S.%f}Z.json")
+        write_report(results, self.report)
+
+    def _explore(self, environment: Environment, subject: str, started: datetime) -> tuple[str, bool]:
+        """Returns a line for the summary, and whether all was well. Each day has programs of its own."""
+        progress(f"Exploring {subject}.\n")
+        folder = Path("explore", subject.replace(":", "-"))
+        options = [f"--subject={subject}", f"--examples={self.examples}", f"--seed={started:%Y%m%d}"]
+        process = environment.run(
+            "-m", "torchconform", "explore", *options, f"--report={self.report / folder}"
+        )
+        command = markdown_code(" ".join(["torchconform explore", *options]))
+        if process.returncode == 0:
+            return f"- {command} found nothing.", True
+        if process.returncode == 1 and (self.report / folder / PAGE_FILE).exists():
+            return f"- {command} found faults: see {markdown_code(str(folder / PAGE_FILE))}.", False
+        return f"- {command} failed: {markdown_code(last_line(process))}", False
+
+    def _publish(self, name: str, results: Results, diff: Diff | None, explored: list[str]) -> None:
+        changes = (
+            to_markdown(diff) if diff else "This is the first run, so there is nothing to compare it with.\n"
+        )
+        text = terminal.summary(results)
+        blocks = [
+            f"# {markdown_code(name)}: {findings.verdict(results)}",
+            changes.rstrip(),
+            *(["## Generated programs", "\n".join(explored)] if explored else []),
+            "## This run",
+            markdown_block(text[-_SUMMARY_CHARACTERS:]),
+        ]
+        write_atomically(self.report / SUMMARY, ["\n\n".join(blocks), "\n"])
+        if diff:
+            write_diff(diff, self.report / "diff")
+            if diff.regressed:
+                write_atomically(self.report / REGRESSIONS, [changes])
+        runs = map(load_results, self._runs()[-RUNS_ON_HISTORY_PAGE:])
+        write_history(collect(runs), self.report / "history")
+        print("\n\n".join([text, *explored, to_text(diff) if diff else changes.rstrip()]))
+        print(f"Report: {self.report / PAGE_FILE}")
+
+    def _broken(self, problem: str, started: datetime) -> UsageError:
+        """Such a night stays out of the history: it says nothing about any cell."""
+        environment = {"torch": "unknown", "python": platform.python_version()}
+        write_report(
+            Results(environment, [], started.isoformat(timespec="seconds"), problems=[problem]), self.report
+        )
+        write_atomically(self.report / SUMMARY, [f"# The nightly did not run\n\n{markdown_block(problem)}\n"])
+        return UsageError(problem)
+
+    def _remove_last_report(self) -> None:
+        """Only files that a night writes. One left from last night would be published as tonight's."""
+        for pattern in (
+            SUMMARY,
+            REGRESSIONS,
+            f"diff/{PAGE_FILE}",
+            f"diff/{SUMMARY}",
+            f"explore/*/{PAGE_FILE}",
+            f"explore/*/{RESULTS_FILE}",
+        ):
+            for file in self.report.glob(pattern):
+                file.unlink()
+
+
+def _settle(first: CellResult, second: CellResult | None) -> CellResult:
+    """A failure that does not come back is a flake, with the second run's outcome."""
+    if second is None or second.failed or second.outcome in (first.outcome, "not_run"):
+        return first
+    return replace(
+        second, flaky=True, message=f"{first.outcome} at first: {first.message}", traceback=first.traceback
+    )
