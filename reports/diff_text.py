@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from torchconform.reports.diff import Change, Diff, Kind, NewEvent, explanation, group
-from torchconform.reports.findings import first_stage
+from torchconform.reports.findings import first_stage, title
 from torchconform.reports.terminal import capped, excerpt, field
 from torchconform.reports.text import listing, markdown_block, markdown_code, one_line, plural, printable
 
@@ -26,8 +26,8 @@ MAX_MARKDOWN = 55_000
 
 def to_text(diff: Diff) -> str:
     blocks = [
-        f"== {title}\n" + "\n".join(capped(entries, "change", MAX_ENTRIES)).rstrip()
-        for title, entries in _sections(diff).items()
+        f"== {heading}\n" + "\n".join(capped(entries, "change", MAX_ENTRIES)).rstrip()
+        for heading, entries in _sections(diff).items()
     ]
     return printable("\n\n".join([*blocks, " ".join([f"{diff.verdict}.", *_remarks(diff)])]))
 
@@ -37,10 +37,10 @@ def to_markdown(diff: Diff) -> str:
     old, new = (markdown_code(str(run.environment.get("torch", "unknown"))) for run in (diff.old, diff.new))
     blocks = [f"## {diff.verdict}", " ".join([f"From torch {old} to {new}.", *_remarks(diff)])]
     room = MAX_MARKDOWN
-    for title, entries in _sections(diff).items():
+    for heading, entries in _sections(diff).items():
         fitting = bisect_right(list(accumulate(len(printable(entry)) for entry in entries)), room // 2)
         block = markdown_block("\n".join(capped(entries, "change", min(fitting, MAX_ENTRIES))).rstrip())
-        blocks += [f"### {title}", block]
+        blocks += [f"### {heading}", block]
         room -= len(block)
     return "\n\n".join(blocks) + "\n"
 
@@ -50,13 +50,13 @@ def _sections(diff: Diff) -> dict[str, list[str]]:
         "Problems with the new run": [excerpt(problem) for problem in diff.new.problems],
         "Problems with the old run": [excerpt(problem) for problem in diff.old.problems],
     }
-    for kind, title in TITLES.items():
+    for kind, heading in TITLES.items():
         changes = getattr(diff, kind)
-        sections[f"{title} ({plural(len(changes), 'cell')})"] = [_entry(same) for same in group(changes)]
+        sections[f"{heading} ({plural(len(changes), 'cell')})"] = [_entry(same) for same in group(changes)]
     sections["New graph breaks"] = [_event(new) for new in diff.graph_breaks]
     sections["New recompiles"] = [_event(new) for new in diff.recompiles]
     sections["Environment"] = [one_line(f"{name}: {old} -> {new}") for name, old, new in diff.environment]
-    return {title: entries for title, entries in sections.items() if entries}
+    return {heading: entries for heading, entries in sections.items() if entries}
 
 
 def _entry(changes: list[Change]) -> str:
@@ -69,7 +69,7 @@ def _entry(changes: list[Change]) -> str:
             lines += [f"  {stage}"] if stage else []
             lines += field("Known", one_line(cell.reason))
         else:
-            lines += field("Was", one_line(cell.cause or cell.message))
+            lines += field("Was", title(cell))
     lines += _others(changes)
     if first.bisect:
         lines.append(f"  {first.bisect}")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchconform.reports.results import STAGES, CellResult, Results
-from torchconform.reports.text import plural
+from torchconform.reports.text import headline, plural
 
 _MODE_RANKS = {mode: rank for rank, mode in enumerate(STAGES)}
 
@@ -29,9 +29,19 @@ def mode_rank(mode: str) -> int:
     return _MODE_RANKS.get(mode, len(STAGES))
 
 
-def simplicity(cell: CellResult) -> tuple[int, bool, bool]:
+def simplicity(cell: CellResult) -> tuple[int, bool, bool, int]:
     """Sorts first the cell that is the easiest to debug: the earliest stage, on the CPU, in float32."""
-    return mode_rank(cell.mode), cell.device != "cpu", cell.dtype != "float32"
+    # A shorter name is usually a plainer case: view.op-t, not alias.copy-clone_of_t.
+    return mode_rank(cell.mode), cell.device != "cpu", cell.dtype != "float32", len(cell.case)
+
+
+def shared_cause(cell: CellResult) -> str:
+    """The cause, unless it only names the case."""
+    return "" if cell.cause == cell.case else cell.cause
+
+
+def title(cell: CellResult) -> str:
+    return headline(shared_cause(cell) or cell.message)
 
 
 def find(cells: Iterable[CellResult]) -> list[Finding]:

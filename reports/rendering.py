@@ -52,6 +52,7 @@ def _environment() -> jinja2.Environment:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(
         duration=text.duration,
+        finding_title=findings.title,
         first_stage=findings.first_stage,
         headline=text.headline,
         listing=text.listing,

@@ -19,7 +19,7 @@ def merge(shards: Mapping[Path, Results]) -> Results:
     problems = [f"shard {run.shard}: {problem}" for run in runs for problem in run.problems]
     if absent := missing(shards):
         problems.append(f"missing {'shard' if len(absent) == 1 else 'shards'}: {listing(absent, 100)}")
-    cells = [cell for run in runs for cell in run.cells]
+    cells = sorted((cell for run in runs for cell in run.cells), key=lambda cell: cell.id)
     times = [run.start_time for run in runs if run.start_time]
     return Results(
         environment=_joined([run.environment for run in runs]),

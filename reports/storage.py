@@ -34,7 +34,7 @@ def load_results(path: Path) -> Results:
     document = _read_json(path)
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise UsageError(f"{path} is not a torchconform results file: it has no format number")
+        raise UsageError(f"{path} is not a torchconform results file: it has no integer `format`")
     if version > FORMAT:
         raise UsageError(
             f"{path} is in format {version}, and this version reads format {FORMAT}: upgrade torchconform"

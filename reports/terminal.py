@@ -4,7 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from torchconform.reports.command_lines import repro_command
-from torchconform.reports.findings import Finding, find, first_stage, mode_rank, notes, stale, verdict
+from torchconform.reports.findings import (
+    Finding,
+    find,
+    first_stage,
+    mode_rank,
+    notes,
+    shared_cause,
+    stale,
+    verdict,
+)
 from torchconform.reports.results import OUTCOMES, CellResult, Results
 from torchconform.reports.text import listing, one_line, plural, printable
 
@@ -78,6 +87,7 @@ def _diagnosis(cell: CellResult, message: str) -> list[str]:
         f"{cell.outcome.upper()} {cell.id}",
         *field("Rule", cell.rule),
         *field("Found", message),
+        *field("Cause", one_line(shared_cause(cell))),
         *([f"  {stage}"] if stage else []),
         *field("Hint", cell.hint),
         *field("Note", cell.note),

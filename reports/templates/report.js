@@ -16,6 +16,7 @@ function drawList({ list, entries }, selected, size = Number(list.dataset.size))
     const hidden = !positions.some((position) => selected[position]) || ++matches > size;
     if (entry.hidden !== hidden) entry.hidden = hidden;
   }
+  list.classList.add("drawn");
   list.querySelector(".empty").hidden = matches > 0;
   const more = list.querySelector(".more");
   more.hidden = matches <= size;

@@ -20,7 +20,7 @@ def report(folder, *shards, into="merged"):
 def test_three_shards_give_the_whole_run(tmp_path):
     assert report(tmp_path, *reversed(SHARDS)) == 0
     merged = load_results(tmp_path / "merged")
-    assert sorted(merged.cells, key=lambda each: each.id) == CELLS
+    assert merged.cells == CELLS
     assert replace(merged, cells=[]) == run(selection="abc", seconds=2)
 
 

@@ -16,7 +16,7 @@ def test_one_defect_reads_as_one_finding_shown_by_its_simplest_cell():
     }
     cells = [
         cell("wrong", case, mode=mode, dtype=dtype, stage="eager", **failure)
-        for case in ("linear.bias", "module.linear")
+        for case in ("module.linear", "linear.bias")
         for mode in reversed(STAGES)
         for dtype in ("float16", "float32")
     ]
@@ -24,6 +24,7 @@ def test_one_defect_reads_as_one_finding_shown_by_its_simplest_cell():
         "WRONG nf4/linear.bias/float32/cpu/eager\n"
         "  Rule:  F.linear adds its bias.\n"
         "  Found: 8 differ.\n"
+        "  Cause: no bias\n"
         "  Already wrong in eager, so the compiler is not the cause.\n"
         "  Hint:  Add it.\n"
         "  Cells: 16, in linear.bias, module.linear\n"
