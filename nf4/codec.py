@@ -31,35 +31,64 @@ LEVELS = (
     1.0,
 )
 MIDPOINTS = tuple((low + high) / 2 for low, high in itertools.pairwise(LEVELS))
-TWO_ZEROS = 0x11 * LEVELS.index(0.0)
+ZERO = LEVELS.index(0.0)
+TWO_ZEROS = 0x11 * ZERO
 
 # The scale code of a block that holds a NaN or an infinity. The whole block reads back as NaN.
 NOT_FINITE = 255
 
 
 def encode_values(blocks: Tensor, scales: Tensor) -> Tensor:
-    """The nearest level of each value, two to a byte, the first in the high half. One block to a row."""
+    """The nearest level of each value, two to a byte, the first in the low half. One block to a row."""
     unit = blocks.float() / torch.where(scales > 0, scales, torch.inf)[:, None]
-    codes = torch.zeros_like(unit, dtype=torch.uint8)
-    for midpoint in MIDPOINTS:  # Several times faster than torch.bucketize.
-        codes += unit > midpoint
-    return codes[:, 0::2] * 16 + codes[:, 1::2]
+    # Count the midpoints below each value. In floats, that is many times faster than torch.bucketize.
+    codes = torch.zeros_like(unit)
+    for midpoint in MIDPOINTS:
+        codes += unit.clone().gt_(midpoint)
+    return torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16).to(torch.uint8)
 
 
 def decode_values(codes: Tensor, scales: Tensor) -> Tensor:
-    """The float32 values of `codes`, which has one block to a row."""
-    if is_traced(codes):
-        halves = torch.stack([codes >> 4, codes & 15], dim=-1).flatten(1)
-        return torch.tensor(LEVELS, dtype=torch.float32, device=codes.device)[halves.int()] * scales[:, None]
+    """The float32 values of `codes`, which has one block to a row, as [blocks, words, values of a word]."""
+    levels = _levels_by_bits(codes) if is_traced(codes) else _levels_by_pairs(codes)
+    return levels * scales[:, None, None]
+
+
+def _levels_by_pairs(codes: Tensor) -> Tensor:
+    """Fastest in eager mode: one lookup of 64 bits fetches both values of a byte."""
     pairs = _level_pairs(codes.device).index_select(0, codes.flatten().int())
-    return pairs.view(torch.float32).view(len(codes), -1).mul_(scales[:, None])
+    return pairs.view(torch.float32).view(len(codes), 1, -1)
 
 
 @functools.cache
 def _level_pairs(device: torch.device) -> Tensor:
-    """Both levels of each byte as one 64-bit word, so that one lookup fetches two values."""
-    pairs = torch.tensor(list(itertools.product(LEVELS, LEVELS)), dtype=torch.float32, device=device)
-    return pairs.view(torch.int64).flatten()
+    pairs = [(low, high) for high in LEVELS for low in LEVELS]
+    return torch.tensor(pairs, dtype=torch.float32, device=device).view(torch.int64).flatten()
+
+
+def _levels_by_bits(codes: Tensor) -> Tensor:
+    """Fastest under Inductor, whose lookups are slow: each bit of a code halves the candidates."""
+    code, levels = split_codes(codes), _levels(codes.device).view(16, 1, 1, 1)
+    for bit in (8, 4, 2, 1):
+        low, high = levels.chunk(2)
+        levels = torch.where(code & bit != 0, high, low)
+    return levels[0]
+
+
+def levels_by_lookup(codes: Tensor) -> Tensor:
+    """The only way that is short enough for Inductor to fuse it into a sum."""
+    return _levels(codes.device)[split_codes(codes)]
+
+
+def _levels(device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+
+
+def split_codes(codes: Tensor) -> Tensor:
+    """One code to an element. The 16 codes of a (little-endian) 64-bit word fill a vector register."""
+    words = codes.view(torch.int64) if codes.shape[1] % 8 == 0 else codes
+    shifts = torch.arange(0, 8 * words.element_size(), 4, device=codes.device)
+    return (words[..., None] >> shifts).int() & 15
 
 
 def encode_scales(scales: Tensor, group_scales: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torchconform.nf4.internals import is_traced
 INNER_TENSORS = ("codes", "scale_codes", "group_scales")
 
 # Eager code works through this many values at a time, so that its temporaries stay in the CPU's cache.
-TILE = 2**17
+TILE = 2**18
 
 
 @dataclass(frozen=True)
@@ -135,17 +135,22 @@ class Packed:
         codes, scale_codes, group_scales = (function(tensor) for tensor in self.tensors)
         return Packed(codes, scale_codes, group_scales, self.grid, self.odd, padding_from=self.padding_from)
 
+    def blocks(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The codes, one block to a row, and the scales of the blocks that these values are in."""
+        blocks, width = self.grid.blocks(start, stop), self.grid.block_size // 2
+        codes = self.codes[blocks.start * width : blocks.stop * width].view(blocks.stop - blocks.start, width)
+        per_block = self.grid.per_block(self.group_scales, blocks)
+        return codes, codec.decode_scales(self.scale_codes[blocks], per_block)
+
     def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """The values from `start` to `stop`, as a dense 1-D tensor."""
-        blocks, size = self.grid.blocks(start, stop), self.grid.block_size
-        count = blocks.stop - blocks.start
-        scales = codec.decode_scales(self.scale_codes[blocks], self.grid.per_block(self.group_scales, blocks))
-        codes = self.codes[blocks.start * (size // 2) : blocks.stop * (size // 2)].view(count, size // 2)
+        codes, scales = self.blocks(start, stop)
+        count, size = codes.shape[0], self.grid.block_size
         tiles = _tiles(count, size, codes)
         if len(tiles) == 1:
             values = codec.decode_values(codes, scales).to(dtype)
         else:
-            values = codes.new_empty((count, size), dtype=dtype)
+            values = codes.new_empty((count, 1, size), dtype=dtype)
             for tile in tiles:
                 values[tile] = codec.decode_values(codes[tile], scales[tile])
         return values.view(-1).narrow(0, (self.grid.phase + start) % size, stop - start)
@@ -164,9 +169,9 @@ class Packed:
         old = self.codes[_covering(halves, 2)]
         new = source.codes[_covering(source.grid.halves(*there), 2)].to(old.device, copy=True)
         if halves.start % 2:
-            new[0] = (old[0] & 0xF0) | (new[0] & 0x0F)
+            new[0] = (old[0] & 0x0F) | (new[0] & 0xF0)
         if halves.stop % 2:
-            new[-1] = (new[-1] & 0xF0) | (old[-1] & 0x0F)
+            new[-1] = (new[-1] & 0x0F) | (old[-1] & 0xF0)
         old.copy_(new)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchconform.nf4 import codec
 from torchconform.nf4.fsdp import LoadTarget
 from torchconform.nf4.geometry import as_piece, dense, same_order
 from torchconform.nf4.internals import Op, is_graph_epilogue, is_traced
@@ -115,8 +116,7 @@ def _only_padding_follows(place: Piece) -> bool:
     if is_traced(packed.codes):
         return packed.blank or packed.codes.is_meta
     padding = packed.grid.halves(stop, packed.length)
-    halves = torch.stack([packed.codes >> 4, packed.codes & 15], dim=1).flatten()
-    return bool((halves[padding] == 7).all())
+    return bool((codec.split_codes(packed.codes[:, None]).flatten()[padding] == codec.ZERO).all())
 
 
 def _in_storage_order(source: Tensor, target: NF4Tensor) -> Tensor:
