@@ -15,6 +15,8 @@ from torchconform.checks import (
     overwrite,
 )
 
+COMPILE_IN_ONE_DTYPE = True
+
 COPIES = {
     "clone": lambda w: w.clone(),
     "clone_of_t": lambda w: w.t().clone(),

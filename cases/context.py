@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torchconform import Cell, each, eager_only
 from torchconform.cases._models import linear_with
 
+COMPILE_IN_ONE_DTYPE = True
+
 
 def _lower_dtype(cell: Cell) -> torch.dtype:
     return torch.float16 if cell.dtype == torch.bfloat16 else torch.bfloat16
@@ -92,7 +94,7 @@ def test_export(cell: Cell) -> None:
     else:
         # A refusal shows as itself here, and in many forms inside export.
         layer(x)
-        program = torch.export.export(layer, (cell.dense(8, 128) * 0,))
+        program = torch.export.export(layer, (torch.zeros_like(x),))
         forms = [program.module(), program.run_decompositions().module()]
     for form in forms:
         cell.assert_agrees(form(x), "the exported module's result")

@@ -1,5 +1,6 @@
 """Living with Dynamo and with other subclasses."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,9 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from torchconform import Cell, eager_only, settings
-from torchconform.checks import assert_is_linear, assert_resembles
+from torchconform.checks import assert_resembles
+
+COMPILE_IN_ONE_DTYPE = True
 
 
 class Stranger(torch.Tensor):
@@ -50,14 +53,12 @@ def test_unknown_subclass_as_source(cell: Cell) -> None:
     assert_resembles(cell, cell.read(weight), source, "the target")
 
 
-@eager_only
+@settings(modes=("eager",), dtypes=("float32",))
 def test_negative_bit(cell: Cell) -> None:
-    """A lazily negated weight computes with negated values (pytorch/pytorch#162964).
-
-    The bit must be on the wrapper or in its values, and not on both or neither.
-    """
-    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    cell.assert_matches_dense(lambda x, w: F.linear(x, torch._neg_view(w)), x, weight)
+    """A lazily negated input computes with its negated values (pytorch/pytorch#162964)."""
+    values = cell.dense(8, 128, dtype=torch.float32)
+    x = torch.complex(values, values).conj().imag
+    cell.assert_matches_dense(F.linear, x, cell.subclass(256, 128))
 
 
 @eager_only
@@ -80,25 +81,16 @@ def test_across_a_graph_break(cell: Cell) -> None:
     cell.assert_matches_dense(step, cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128))
 
 
-@settings(may_break=True)
+# Dynamo may also compile a __torch_function__, which the controls do not have.
+@settings(counts_only=True, spare_graphs=1)
 def test_under_a_skipped_frame(cell: Cell) -> None:
-    """Dynamo stays out of __torch_dispatch__ when it skips the frame that uses a weight (pytorch/ao#544).
+    """Using a weight below a frame that Dynamo skips costs no more graphs than a minimal wrapper (pytorch/ao#544).
 
-    Nested graph breaks leave it watching every call below. Put torch.compiler.disable on __torch_dispatch__.
+    After nested graph breaks Dynamo compiles every frame that starts, even one that the dispatcher calls.
+    Put torch.compiler.disable on __torch_dispatch__.
     """
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
     cell.assert_matches_dense(lambda x, w: F.linear(x, _detach_uncompiled(w)), x, weight)
-
-
-@settings(may_break=True)
-def test_built_under_a_skipped_frame(cell: Cell) -> None:
-    """A weight can be built while Dynamo watches the calls below a skipped frame (pytorch/ao#544).
-
-    Put torch.compiler.disable on __new__: Dynamo cannot trace _make_wrapper_subclass.
-    """
-    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    output, rebuilt = cell.run(lambda x, w: (F.linear(x, w := _rebuild_uncompiled(w)), w), x, weight)
-    assert_is_linear(cell, output, x, rebuilt, "the result")
 
 
 @torch.compiler.disable(recursive=False)
@@ -106,12 +98,22 @@ def _detach_uncompiled(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach()
 
 
-@torch.compiler.disable(recursive=False)
-def _rebuild_uncompiled(weight: Any) -> torch.Tensor:
-    if not hasattr(weight, "__tensor_flatten__"):
-        return weight
-    names, metadata = weight.__tensor_flatten__()
-    inner = {}
-    for name in names:
-        inner[name] = getattr(weight, name)
-    return weight.__tensor_unflatten__(inner, metadata, weight.shape, weight.stride())
+@settings(counts_only=True, spare_graphs=1)
+def test_built_under_a_skipped_frame(cell: Cell) -> None:
+    """A weight can be constructed below a frame that Dynamo skips (pytorch/ao#544).
+
+    Put torch.compiler.disable on __new__, so that Dynamo does not compile it as a frame of its own.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    parts: tuple[Any, ...] = (weight,)
+    rebuild = _detach_uncompiled
+    if hasattr(weight, "__tensor_flatten__"):
+        names, metadata = weight.__tensor_flatten__()
+        rebuild = _uncompiled(type(weight).__tensor_unflatten__)
+        parts = ({name: getattr(weight, name) for name in names}, metadata, weight.shape, weight.stride())
+    cell.assert_matches_dense(lambda x, parts: F.linear(x, rebuild(*parts)), x, parts)
+
+
+@functools.cache
+def _uncompiled(function: Any) -> Any:
+    return torch.compiler.disable(function, recursive=False)

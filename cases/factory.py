@@ -8,6 +8,8 @@ import torch
 from torchconform import Cell, each
 from torchconform.checks import assert_independent, assert_on_device, assert_resembles, other_dtype
 
+COMPILE_IN_ONE_DTYPE = True
+
 ZEROS = {
     "zeros_like": lambda w: torch.zeros_like(w),
     "new_zeros": lambda w: w.new_zeros(w.shape),

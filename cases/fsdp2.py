@@ -19,6 +19,8 @@ from torchconform.cases._models import LoraLinear, transformer
 from torchconform.checks import inner_tensors
 from torchconform.pinning import allow_pinning
 
+COMPILE_IN_ONE_DTYPE = True
+
 # Training in float16 needs a loss scaler, which has nothing to do with the subject.
 DTYPES = ("float32", "bfloat16")
 on_two_ranks = settings(ranks=2, may_break=True, dtypes=DTYPES)
@@ -46,6 +48,12 @@ def _by_block(cell: Cell, model: nn.Sequential, **options: Any) -> nn.Module:
     return _shard(cell, model, **options)
 
 
+def _require_hooks(weight: torch.Tensor) -> None:
+    """Without them FSDP treats the weight as dense values, and the subclass has promised nothing about shards."""
+    if type(weight) is not nn.Parameter and not hasattr(weight, "fsdp_pre_all_gather"):
+        raise NotImplementedError("it has no fsdp_pre_all_gather")
+
+
 def _whole(cell: Cell, tensor: Any) -> Any:
     return tensor.to(cell.device).full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -55,7 +63,8 @@ def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | N
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(trained, lr=0.05)
     for _ in range(3):
-        output = model(cell.dense(2, 1, 8, features)).float()
+        # An input that requires grad makes the first block like the others, so that they share a graph.
+        output = model(cell.dense(2, 1, 8, features, requires_grad=True)).float()
         loss = (output - cell.dense(*output.shape)).square().mean()
         loss.backward()
         gradients = torch.cat([cell.read(_whole(cell, parameter.grad)).flatten() for parameter in trained])
@@ -148,6 +157,7 @@ def test_share(cell: Cell) -> None:
     """
     layer = nn.Module()
     layer.weight = nn.Parameter(cell.subclass(1024, 256), requires_grad=False)
+    _require_hooks(layer.weight)
     stored = _bytes(layer.weight)
     if cell.is_twin:
         return
@@ -155,8 +165,6 @@ def test_share(cell: Cell) -> None:
     assert _bytes(shard) <= 0.6 * stored, (
         f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
     )
-    if hasattr(shard, "__tensor_flatten__") and not hasattr(shard, "fsdp_pre_all_gather"):
-        raise NotImplementedError("without fsdp_pre_all_gather, dense values travel")
     with torch.profiler.profile(record_shapes=True) as profile:
         layer.unshard()  # type: ignore[operator]
     (gather,) = [event for event in profile.events() if event.name.startswith("c10d::")]
@@ -177,6 +185,7 @@ def test_checkpoint(cell: Cell) -> None:
     """
     folder = Path(tempfile.gettempdir(), "checkpoint")
     saved, loaded = _shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
+    _require_hooks(loaded.weight)
     try:
         dcp.save(saved.state_dict(), checkpoint_id=folder)
         dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
@@ -192,6 +201,7 @@ def test_checkpoint(cell: Cell) -> None:
 def test_full_state_dict(cell: Cell) -> None:
     """A whole state dict loads into a sharded model, with the same values."""
     source = LoraLinear(cell, 512, 256)
+    _require_hooks(source.weight)
     layer = _shard(cell, LoraLinear(cell, 512, 256))
     set_model_state_dict(layer, source.state_dict(), options=StateDictOptions(full_state_dict=True))
     layer.forward = cell.compile(layer.forward)

@@ -15,6 +15,8 @@ from torchconform.checks import (
     overwrite,
 )
 
+COMPILE_IN_ONE_DTYPE = True
+
 
 def test_parameter(cell: Cell) -> None:
     """A weight can be an nn.Parameter, and stays the subclass.
@@ -47,7 +49,7 @@ def test_to_dtype(cell: Cell) -> None:
         built = cell.subject.read(cell.subject.build(cell.read(layer.weight))).dtype
         converted = cell.subject.read(layer.weight).dtype
         assert converted == built, f"it reads back as {converted}, and a weight built in {other} as {built}"
-    cell.assert_agrees(cell.run(layer, _input(cell, other)), "the result", depth=1.5)
+    cell.assert_agrees(cell.run(layer, cell.dense(8, 128, dtype=other)), "the result", depth=1.5)
 
 
 @eager_only
@@ -68,7 +70,8 @@ def test_to_empty(cell: Cell) -> None:
     assert_on_device(layer.weight, cell.device)
     layer.load_state_dict(source.state_dict())
     cell.assert_agrees(layer.weight, "the loaded weight")
-    _assert_computes(cell, layer)
+    x = cell.dense(8, 128)
+    assert_is_linear(cell, cell.run(layer, x), x, layer.weight, "the result")
 
 
 @eager_only
@@ -117,12 +120,3 @@ def test_state_dict_shares(cell: Cell) -> None:
     assert_same_type(held, layer.weight, "the entry of state_dict")
     overwrite(cell, held)
     assert_equal(cell.read(layer.weight), cell.read(held), "the parameter, after a write to its entry")
-
-
-def _input(cell: Cell, dtype: torch.dtype) -> torch.Tensor:
-    return cell.dense(8, 128, dtype=dtype)
-
-
-def _assert_computes(cell: Cell, layer: nn.Linear) -> None:
-    x = cell.dense(8, 128)
-    assert_is_linear(cell, cell.run(layer, x), x, layer.weight, "the result")

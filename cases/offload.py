@@ -10,6 +10,8 @@ from torchconform import Cell
 from torchconform.checks import assert_pinned, inner_tensors
 from torchconform.pinning import allow_pinning
 
+COMPILE_IN_ONE_DTYPE = True
+
 
 def test_hooks(cell: Cell) -> None:
     """Saved tensors can be copied into empty_like(pin_memory=True) and brought back (pytorch/ao#881).

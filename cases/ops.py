@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from torchconform import Cell, each, eager_only
 
+COMPILE_IN_ONE_DTYPE = True
+
 OPS = {
     "add": lambda w, x: torch.add(x, w, alpha=2),
     "sub": lambda w, x: w - x,

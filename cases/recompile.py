@@ -12,8 +12,10 @@ from torchconform.cases._models import linear_with
 from torchconform.cases.serialize import reloaded
 from torchconform.checks import inner_tensors
 
+COMPILE_IN_ONE_DTYPE = True
+
 # None of these equals a usual block size or inner size, which Dynamo would tie it to.
-BATCHES = (5, 7, 11)
+BATCHES = (37, 41, 43)
 # Multiples of 128, so that block quantizers take them.
 WEIGHT_ROWS = (384, 640, 896)
 
@@ -68,7 +70,7 @@ def test_batch_and_sequence(cell: Cell) -> None:
     """Changing batch and sequence sizes cost no more graphs than with a plain weight, forward and backward."""
     weight, linear = cell.subclass(256, 128), cell.compile(_linear)
     for batch in BATCHES:
-        x = cell.dense(batch, batch + 12, 128, requires_grad=True)
+        x = cell.dense(batch, batch + 10, 128, requires_grad=True)
         output = linear(x, weight)
         (output * cell.dense(*output.shape)).sum().backward()
         cell.assert_agrees([output, x.grad], "the result or its gradient")

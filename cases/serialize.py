@@ -13,6 +13,8 @@ from torchconform import Cell, each, eager_only
 from torchconform.cases._models import linear_with
 from torchconform.checks import assert_independent, assert_on_device, assert_same_type
 
+COMPILE_IN_ONE_DTYPE = True
+
 
 def reloaded(value: Any, **options: Any) -> Any:
     file = io.BytesIO()

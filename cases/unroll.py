@@ -17,6 +17,8 @@ from torchconform.checks import (
     rounding,
 )
 
+COMPILE_IN_ONE_DTYPE = True
+
 
 @settings(modes=("aot_eager",))
 def test_graphs(cell: Cell) -> None:

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torchconform import Cell, each, eager_only
 from torchconform.checks import assert_equal, assert_independent, assert_is_linear, assert_resembles
 
+COMPILE_IN_ONE_DTYPE = True
+
 TARGETS = {
     "t": lambda w: w.t(),
     "flat": lambda w: w.view(-1),

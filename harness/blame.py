@@ -23,11 +23,11 @@ class _CrossCheck(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        name = (
-            getattr(func, "__name__", "").replace("__matmul__", "matmul").replace("__getitem__", "indexing")
-        )
+        name = getattr(func, "__name__", "").replace("__matmul__", "matmul")
         # A write is lossy, and an empty tensor has no values to compare.
-        comparable = not name.endswith("_") and "empty" not in name and name != "dequantize"
+        comparable = (
+            (not name.endswith("_") or name == "__getitem__") and "empty" not in name and name != "dequantize"
+        )
         given = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, torch.Tensor)]
         if comparable and not self.culprit and isinstance(result, torch.Tensor | tuple):
             if not all(map(is_plain, given)) and self._differs(func, args, kwargs, result):

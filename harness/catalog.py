@@ -1,5 +1,6 @@
 """Finding the cases in a topic's file."""
 
+import ast
 import functools
 import importlib.util
 import inspect
@@ -24,6 +25,8 @@ class Settings:
     dtypes: tuple[str, ...] = ()
     # The scenario breaks the graph on purpose. Breaks that a control has too are then no limit of PyTorch's.
     may_break: bool = False
+    # The scenario sets Dynamo loose on the subject's own code, so only the number of graphs is judged.
+    counts_only: bool = False
     # Graphs allowed beyond what the controls need.
     spare_graphs: int = 0
     # Above one, the case runs in that many processes, which share a process group.
@@ -64,6 +67,9 @@ class Case:
     rule: str
     hint: str
     settings: Settings
+    # Set by COMPILE_IN_ONE_DTYPE = True in a topic whose rules have little to do with the dtype. Its compiled
+    # cells then run in the other dtypes only when those are asked for.
+    compile_in_one_dtype: bool
 
     @property
     def function(self) -> Any:
@@ -78,7 +84,14 @@ def topic_of(path: Path) -> str:
 
 
 def holds_cases(path: Path) -> bool:
-    return path.suffix == ".py" and re.search(rb"(?m)^def test_\w+\(\s*cell\b", path.read_bytes()) is not None
+    """Whether the file defines a function test_NAME(cell, ...)."""
+    if path.suffix != ".py" or not re.search(rb"(?m)^def test_\w+\(\s*cell\b", source := path.read_bytes()):
+        return False
+    try:
+        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    except SyntaxError:
+        return True  # Loading it names the mistake.
+    return any(f.name.startswith("test_") and "cell" in [a.arg for a in f.args.args[:1]] for f in functions)
 
 
 def case_files(paths: list[Path]) -> list[Path]:
@@ -128,6 +141,7 @@ def cases_in(path: Path) -> list[Case]:
                     rule=" ".join(rule.split()),
                     hint=" ".join(hint.split()),
                     settings=getattr(function, "settings", Settings()),
+                    compile_in_one_dtype=getattr(load_module(path), "COMPILE_IN_ONE_DTYPE", False),
                 )
             )
     return cases

@@ -1,6 +1,7 @@
 """Cells as pytest items. Each is judged by the runner, and its result travels in pytest's own report."""
 
 import functools
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Worker:
         self.files: list[Path] = []
         self.cases: list[Case] = []
         self.usage_error = ""
+        # Shards with the same digest are parts of one run.
+        self.digest = ""
 
     @functools.cached_property
     def runner(self) -> RemoteRunner:
@@ -38,18 +41,19 @@ class Worker:
         if self.usage_error or not self.selection.may_want(file):
             return []
         try:
-            cases, devices = self.runner.ask("cases", file), self.runner.ask("devices")
+            cases, offer = self.runner.ask("cases", file), self.runner.ask("offer")
         except UsageError as error:
             self.usage_error = str(error)
             return []
         self.cases += cases
-        return [(cell, case) for case in cases for cell in self.selection.cells_of(case, devices)]
+        return [(cell, case) for case in cases for cell in self.selection.cells_of(case, offer)]
 
     def arrange(self, items: list[pytest.Item]) -> None:
         ours = {item.cell: item for item in items if isinstance(item, CellItem)}
         if self.files and not self.usage_error:
             try:
                 chosen = self.selection.arrange(list(ours), self.cases, self.files)
+                self.digest = hashlib.sha256(repr(sorted(map(str, ours))).encode()).hexdigest()[:16]
                 items[:] = [item for item in items if not isinstance(item, CellItem)] + [
                     ours[c] for c in chosen
                 ]
@@ -82,6 +86,7 @@ class CellItem(pytest.Item):
         self.record = {
             "cell": msgspec.to_builtins(result),
             "environment": environment,
+            "selection": worker.digest,
             "problems": worker.runner.ask("problems"),
         }
         excused = result.expected or self.config.option.accept

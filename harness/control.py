@@ -1,54 +1,58 @@
 """The controls: tensors known to be sound, so that what they fail too is PyTorch's limit."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from torchconform.subjects import BUILT_IN, Subject
 
 
 class Wrapper(torch.Tensor):
-    """The smallest traceable subclass: it holds one tensor and hands it every op."""
+    """A minimal traceable subclass, which hands every op to its inner tensors.
 
-    inner: torch.Tensor
+    It has two, since some of PyTorch's limits begin with the second.
+    """
+
+    first: torch.Tensor
+    second: torch.Tensor
 
     @staticmethod
-    def __new__(cls: Any, inner: torch.Tensor, size: Any = None, stride: Any = None) -> "Wrapper":
+    def __new__(cls: Any, first: torch.Tensor, second: torch.Tensor, size: Any, stride: Any) -> "Wrapper":
         return torch.Tensor._make_wrapper_subclass(
-            cls,
-            inner.shape if size is None else size,
-            strides=inner.stride() if stride is None else stride,
-            storage_offset=inner.storage_offset(),
-            dtype=inner.dtype,
-            device=inner.device,
+            cls, size, stride, first.storage_offset(), dtype=first.dtype, device=first.device
         )
 
-    def __init__(self, inner: torch.Tensor, size: Any = None, stride: Any = None) -> None:
-        self.inner = inner
+    def __init__(self, first: torch.Tensor, second: torch.Tensor, size: Any, stride: Any) -> None:
+        self.first, self.second = first, second
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Wrapper({self.inner!r})"
+        return f"Wrapper({self.first!r})"
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["first", "second"], None
 
     @staticmethod
-    def __tensor_unflatten__(tensors: dict[str, Any], metadata: None, size: Any, stride: Any) -> "Wrapper":
-        return Wrapper(tensors["inner"], size, stride)
+    def __tensor_unflatten__(inner: dict[str, Any], metadata: None, size: Any, stride: Any) -> "Wrapper":
+        return Wrapper(inner["first"], inner["second"], size, stride)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if not all(issubclass(cls, other) for other in types):
-            return NotImplemented
-        inner_args, inner_kwargs = tree_map_only(cls, lambda t: t.inner, (args, kwargs or {}))
-        result = tree_map_only(torch.Tensor, cls, func(*inner_args, **inner_kwargs))
-        return return_and_correct_aliasing(func, args, kwargs or {}, result)
+        results = []
+        for name in ("first", "second"):
+            inner_args, inner_kwargs = tree_map_only(cls, attrgetter(name), (args, kwargs or {}))
+            results.append(func(*inner_args, **inner_kwargs))
+        return return_and_correct_aliasing(func, args, kwargs or {}, tree_map(_pair, *results))
+
+
+def _pair(first: Any, second: Any) -> Any:
+    return Wrapper(first, second, first.shape, first.stride()) if isinstance(first, torch.Tensor) else first
 
 
 def wrap(dense: torch.Tensor) -> Wrapper:
-    return Wrapper(dense.clone())
+    return _pair(dense.clone(), dense.clone())
 
 
 torch.serialization.add_safe_globals([Wrapper])
@@ -56,5 +60,5 @@ torch.serialization.add_safe_globals([Wrapper])
 PLAIN = "a plain tensor"
 CONTROLS = {
     PLAIN: BUILT_IN["dense"],
-    "a minimal wrapper subclass": Subject(wrap, read=lambda tensor: tensor.inner, trainable=True),
+    "a minimal wrapper subclass": Subject(wrap, read=attrgetter("first"), trainable=True),
 }

@@ -38,7 +38,8 @@ class Judge:
                 result.message = f"with a second set of inputs, {result.message}"
             if result.failed:
                 result.stage, result.traceback = stage, verdict.traceback
-                result.hint = _HINTS.get(verdict.check, self.case.hint)
+                general = "" if self.case.settings.counts_only else _HINTS.get(verdict.check)
+                result.hint = general or self.case.hint
                 result.cause = verdict.cause or self._cause(verdict, stage)
         if trial.events.graph_breaks or trial.events.recompiles:
             self._add_events(result, trial)
@@ -83,10 +84,12 @@ class Judge:
         if any(problem.outcome == "unsupported" for problem in found):
             # Dynamo breaks the graph at a refused op, and then the op is refused again.
             return found
-        found += self._graph_breaks(trial, mode, who)
-        if trial.finished and not trial.graphs and not trial.events.graph_breaks:
+        breaks = [] if self.case.settings.counts_only else self._graph_breaks(trial, mode, who)
+        if trial.finished and not trial.graphs and not breaks:
             found.append(Problem("wrong", "compiled nothing", "nothing was compiled, so nothing was checked"))
-        return found + self._recompiles(trial, mode, who)
+        # A break makes graphs of its own, which are not a second fault.
+        explained = breaks and not trial.events.recompiles
+        return found + breaks + ([] if explained else self._recompiles(trial, mode, who))
 
     def _graph_breaks(self, trial: Trial, mode: str, who: str) -> list[Problem]:
         problems = []
@@ -116,8 +119,8 @@ class Judge:
 
     def _recompiles(self, trial: Trial, mode: str, who: str) -> list[Problem]:
         events = trial.events.recompiles
-        reason = f"{events[-1].reason} (at {events[-1].location})" if events else "no failed guard was logged"
-        cause = f"recompile: {without_figures(events[-1].reason if events else reason)}"
+        reason = f"{events[-1].reason} (at {events[-1].location})" if events else "other frames were compiled"
+        cause = f"recompile: {without_figures(events[-1].reason)}" if events else reason
         if not who and (events or trial.first_graphs > trial.regions):
             budget = 0
             for control in CONTROLS:
@@ -125,9 +128,8 @@ class Judge:
                 if trial.first_graphs <= budget:
                     break
             else:
-                if events or not trial.events.graph_breaks:
-                    message = f"{trial.first_graphs} graphs, where the controls allow {budget}: {reason}"
-                    return [Problem("wrong", "recompile", message, "budget", cause=cause)]
+                message = f"{trial.first_graphs} graphs, where the controls allow {budget}: {reason}"
+                return [Problem("wrong", "recompile", message, "budget", cause=cause)]
         if trial.graphs > trial.first_graphs:
             message = f"it compiled again for a second, equivalent input: {reason}"
             return [Problem("wrong", "recompile", message, "second round", cause=cause, round=1)]

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.metadata
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -62,26 +63,35 @@ def _forget_racy_bytecode(modules: set[str]) -> None:
             Path(spec.cached).unlink(missing_ok=True)
 
 
-def try_subject(name: str) -> tuple[str, str | None]:
-    """Build an ordinary weight and read it back. Returns what is wrong, if anything, and the subject's package."""
+def try_subject(name: str) -> tuple[str, str | None] | UsageError:
+    """Build an ordinary weight and read it back. Returns the first dtype that works, and the subject's package.
+
+    One dtype and device are enough: the cells of the others will be `unsupported`. An error is returned, not
+    raised, since this may run in another process.
+    """
+    failures = []
     try:
         subject = load_subject(name)
-        _check_built(name, subject, _build_any(name, subject))
-    except UsageError as error:
-        return str(error), None
-    return "", subject.package
-
-
-def _build_any(name: str, subject: Subject) -> object:
-    """One dtype and device that work are enough. The cells of the others will be `unsupported`."""
-    failures = []
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-        for dtype in subject.dtypes or [getattr(torch, dtype) for dtype in DTYPES]:
+        dtypes = [
+            dtype for dtype in DTYPES if subject.dtypes is None or getattr(torch, dtype) in subject.dtypes
+        ]
+        if not dtypes:
+            raise UsageError(
+                f"the dtypes of the subject {name} include none of torch.{', torch.'.join(DTYPES)}"
+            )
+        for device, dtype in itertools.product(
+            ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], dtypes
+        ):
             try:
-                return subject.build(torch.randn(_SHAPE, dtype=dtype, device=device))
+                tensor = subject.build(torch.randn(_SHAPE, dtype=getattr(torch, dtype), device=device))
             except (Exception, SystemExit) as error:
                 failures.append(one_line(error))
-    raise UsageError(
+            else:
+                _check_built(name, subject, tensor)
+                return dtype, subject.package
+    except UsageError as error:
+        return UsageError(str(error))
+    return UsageError(
         f"the subject {name} cannot be built from a tensor of shape {list(_SHAPE)}: {failures[0]}"
     )
 

@@ -48,6 +48,7 @@ class Recorder:
             threading.Thread(target=importlib.import_module, args=["pandas"]).start()
         self._planned.discard(report.nodeid)
         self.results.cells.append(msgspec.convert(record["cell"], CellResult))
+        self.results.selection = record["selection"]
         self.results.environment.update(record["environment"])
         self.results.problems += [text for text in record["problems"] if text not in self.results.problems]
 

@@ -23,7 +23,7 @@ from torchconform.modes import OTHER_COMPILERS, check_mode, compiler_for
 from torchconform.observer import canary
 from torchconform.reports.errors import UsageError
 from torchconform.reports.results import CellId, CellResult
-from torchconform.selection import Selection
+from torchconform.selection import Offer, Selection
 from torchconform.subjects import BUILT_IN
 from torchconform.trial import Problem, Trial, run_trial
 
@@ -34,9 +34,9 @@ _SETUP_SECONDS = 900
 class Runner:
     def __init__(self, selection: Selection, timeout: float) -> None:
         self.selection, self.timeout = selection, timeout
-        self.devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        self.offer = Offer(["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], {})
         # Compiling, and importing some packages, starts CUDA where there is one, and CUDA does not survive a fork.
-        self._may_warm_up = "cuda" not in self.devices
+        self._may_warm_up = "cuda" not in self.offer.devices
         self._warm: set[str] = set()
         self._cleanup = contextlib.ExitStack()
         self._header_build: Child | None = None
@@ -51,7 +51,7 @@ class Runner:
     def prepare(self) -> None:
         """Check the subjects, the modes and the compiler, or raise `UsageError`."""
         toolchain.use_kernel_cache()
-        if "inductor" in self.selection.modes and "cpu" in (self.selection.devices or self.devices):
+        if "inductor" in self.selection.modes and "cpu" in (self.selection.devices or self.offer.devices):
             self.environment["compiler"] = toolchain.cpp_compiler()
             toolchain.share_setup()
             log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "header.log")
@@ -73,13 +73,12 @@ class Runner:
         if self._may_warm_up:
             load_subject(name)
         try:
-            fault, package = (
-                try_subject(name) if in_process else isolated(lambda: try_subject(name), _SETUP_SECONDS)
-            )
+            found = try_subject(name) if in_process else isolated(lambda: try_subject(name), _SETUP_SECONDS)
         except Died as died:
             raise UsageError(f"the subject {name} cannot be built: {died}") from died
-        if fault:
-            raise UsageError(fault)
+        if isinstance(found, UsageError):
+            raise found
+        self.offer.first_dtypes[name], package = found
         if package and (version := installed_version(package)):
             self.environment[package] = version
 
@@ -104,13 +103,13 @@ class Runner:
                     lambda: first_wrong_call(case, load_subject(cell.subject), cell.dtype, cell.device),
                     self.timeout,
                 )
-                result.cause = f"{call} gives a wrong result" if call else result.cause
+                result.cause = f"{call}() gives a wrong result" if call else result.cause
         result.seconds = round(time.perf_counter() - started, 3)
         return result
 
     def missing(self, cell: CellId, case: Case) -> str:
         """Why the cell cannot run on this machine, if it cannot."""
-        if cell.device not in self.devices:
+        if cell.device not in self.offer.devices:
             return f"there is no {cell.device} device"
         if cell.device == "cuda" and torch.cuda.device_count() < case.settings.ranks:
             return f"it needs {case.settings.ranks} GPUs"

@@ -23,7 +23,7 @@ FILTERS = {
     "subject": ("S", f"module:attribute, or one of {', '.join(BUILT_IN)} (default: nf4)"),
     "case": ("GLOB", "a topic, or cases such as 'linear.*' (default: all)"),
     "mode": ("M", f"a registered backend, thunder, or one of {', '.join(STAGES)} (default: these four)"),
-    "dtype": ("D", f"{', '.join(DTYPES)} (default: all)"),
+    "dtype": ("D", f"{', '.join(DTYPES)} (default: all, but some topics compile in one)"),
     "device": ("D", "cpu or cuda (default: those present)"),
     "cell": ("ID", "one cell, as subject/case/dtype/device/mode"),
 }
@@ -41,13 +41,21 @@ def _choices(kind: str, given: Iterable[str], known: Iterable[str], also: str = 
             raise UsageError(f"unknown {kind} {name!r}: choose from {', '.join(known)}{also}")
 
 
+@dataclass
+class Offer:
+    """What only a process with torch can tell: the devices present, and the first dtype that each subject takes."""
+
+    devices: list[str]
+    first_dtypes: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Selection:
     subjects: tuple[str, ...]
     globs: tuple[str, ...]
     modes: tuple[str, ...]
+    # When these two are empty, the offer decides.
     dtypes: tuple[str, ...]
-    # Empty means those that the machine has.
     devices: tuple[str, ...]
     cells: tuple[CellId, ...]
     shard: str
@@ -76,7 +84,7 @@ class Selection:
             subjects=given["subject"] or ("nf4",),
             globs=given["case"],
             modes=given["mode"] or tuple(STAGES),
-            dtypes=given["dtype"] or DTYPES,
+            dtypes=given["dtype"],
             devices=given["device"],
             cells=cells,
             shard=options.shard and f"{int(shard[1])}/{int(shard[2])}",
@@ -90,15 +98,20 @@ class Selection:
         ]
         return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
 
-    def cells_of(self, case: Case, present_devices: Iterable[str]) -> list[CellId]:
+    def cells_of(self, case: Case, offer: Offer) -> list[CellId]:
         if self.globs and not any(_matches(case.name, glob) for glob in self.globs):
             return []
         modes = [mode for mode in self.modes if mode in (case.settings.modes or self.modes)]
-        dtypes = [dtype for dtype in self.dtypes if dtype in (case.settings.dtypes or DTYPES)]
-        product = itertools.product(
-            self.subjects, [case.name], dtypes, self.devices or present_devices, modes
-        )
-        return [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
+        dtypes = [dtype for dtype in self.dtypes or DTYPES if dtype in (case.settings.dtypes or DTYPES)]
+        product = itertools.product(self.subjects, [case.name], dtypes, self.devices or offer.devices, modes)
+        cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
+        if case.compile_in_one_dtype and not self.dtypes:
+            return [
+                c
+                for c in cells
+                if c.mode == "eager" or c.dtype == offer.first_dtypes.get(c.subject, DTYPES[0])
+            ]
+        return cells
 
     def arrange(self, cells: list[CellId], cases: list[Case], files: list[Path]) -> list[CellId]:
         """Check that every filter found something. Returns this shard's cells, in the order to run them."""

@@ -94,8 +94,12 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
     frames = traceback.extract_tb(error.__traceback__)
     place = next((frame.lineno for frame in frames if Path(frame.filename) == case_file), None)
     text = "".join(traceback.format_exception(error))[-6000:]
-    # The compiler wraps what a backend raises.
-    root = getattr(error, "inner_exception", error)
+    root = error
+    # The compiler wraps what a backend or a fake tensor raises.
+    while type(root).__module__.startswith(("torch._dynamo", "torch._inductor")) and (
+        inner := getattr(root, "inner_exception", None) or root.__cause__ or root.__context__
+    ):
+        root = inner
     frames = traceback.extract_tb(root.__traceback__) or frames
     raiser = Path(frames[-1].filename)
     said = next(iter(str(root).strip().splitlines()), "")[:500]

@@ -20,11 +20,10 @@ def main(arguments: argparse.Namespace) -> int:
     modes = tuple(mode for mode in selection.modes if mode != "inductor")
     with contextlib.closing(RemoteRunner(replace(selection, modes=modes), DEFAULT_TIMEOUT)) as runner:
         runner.ask("prepare")
-        devices = runner.ask("devices")
+        offer = runner.ask("offer")
         cases: list[Case] = [
             case for file in files if selection.may_want(file) for case in runner.ask("cases", file)
         ]
-    cells = [cell for case in cases for cell in selection.cells_of(case, devices)]
-    with contextlib.suppress(BrokenPipeError):
-        print("\n".join(map(str, sorted(selection.arrange(cells, cases, files)))), flush=True)
+    cells = [cell for case in cases for cell in selection.cells_of(case, offer)]
+    print("\n".join(map(str, sorted(selection.arrange(cells, cases, files)))), flush=True)
     return 0
