@@ -72,6 +72,9 @@ class Layer:
         excluded.write_text("torchconform\n" if own_torch else "torchconform\ntorch\n")
         # uv splits a plain path at its spaces.
         options = ["--python", str(self.python), "--excludes", excluded.as_uri()]
+        if sys.dont_write_bytecode:
+            # Every run would otherwise compile all of torch's Python again.
+            options.append("--compile-bytecode")
         _uv(
             "pip",
             "install",

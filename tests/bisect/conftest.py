@@ -1,0 +1,30 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    """Inductor's header is then compiled once for all these tests."""
+    return tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    """Each test has its own folders, with awkward names, and can reach no index but a local one."""
+    home = tmp_path / "my projet é"
+    home.mkdir()
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("TORCHCONFORM_CACHE", str(tmp_path / "caché dir"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    for name in ("TORCHCONFORM_NIGHTLY_INDEX", "UV_DEFAULT_INDEX"):
+        monkeypatch.setenv(name, (tmp_path / "no-index").as_uri())
+    for name in ("UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "TORCHCONFORM_ENVIRONMENTS_GB"):
+        monkeypatch.delenv(name, raising=False)
+    # Stale bytecode can only mislead a search where it is written.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "test")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "test@example.invalid")
+    return home
