@@ -68,20 +68,21 @@ def _level_pairs(device: torch.device) -> Tensor:
 
 def _levels_by_bits(codes: Tensor) -> Tensor:
     """Fastest under Inductor, whose lookups are slow: each bit of a code halves the candidates."""
-    code, levels = split_codes(codes), _levels(codes.device).view(16, 1, 1, 1)
-    for bit in (8, 4, 2, 1):
-        low, high = levels.chunk(2)
-        levels = torch.where(code & bit != 0, high, low)
+    code, levels = split_codes(codes), _levels(codes.device)
+    for bit in (1, 2, 4, 8):
+        is_set = code & bit != 0
+        levels = [torch.where(is_set, high, low) for low, high in zip(levels[::2], levels[1::2], strict=True)]
     return levels[0]
 
 
 def levels_by_lookup(codes: Tensor) -> Tensor:
     """The only way that is short enough for Inductor to fuse it into a sum."""
-    return _levels(codes.device)[split_codes(codes)]
+    return torch.stack(_levels(codes.device))[split_codes(codes)]
 
 
-def _levels(device: torch.device) -> Tensor:
-    return torch.tensor(LEVELS, dtype=torch.float32, device=device)
+def _levels(device: torch.device) -> list[Tensor]:
+    # Not torch.tensor(LEVELS): torch.export loses a constant that is made while it unrolls a subclass.
+    return [torch.full((), level, dtype=torch.float32, device=device) for level in LEVELS]
 
 
 def split_codes(codes: Tensor) -> Tensor:

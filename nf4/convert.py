@@ -9,6 +9,7 @@ from torchconform.nf4.storage import Grid, Packed
 from torchconform.nf4.tensor import NF4Tensor, describe
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+MAX_BLOCK_SIZE = 2**20
 
 
 def to_nf4(tensor: Tensor, block_size: int = 64, scaler_block_size: int = 256) -> NF4Tensor:
@@ -24,6 +25,8 @@ def to_nf4(tensor: Tensor, block_size: int = 64, scaler_block_size: int = 256) -
         raise ValueError(f"block_size must be a positive even integer, not {block_size!r}.")
     if not isinstance(scaler_block_size, int) or scaler_block_size < 1:
         raise ValueError(f"scaler_block_size must be a positive integer, not {scaler_block_size!r}.")
+    if max(block_size, scaler_block_size) > MAX_BLOCK_SIZE:  # Partial blocks and groups are padded.
+        raise ValueError(f"block_size and scaler_block_size must be at most {MAX_BLOCK_SIZE}.")
     values = tensor.detach()
     if isinstance(values, NF4Tensor):
         values = values.dequantize()

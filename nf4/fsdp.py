@@ -4,32 +4,40 @@ A shard keeps the codes and scales of its source, and its place within block and
 through a group, both sides hold that group's scales. Joining the shards is then a copy of bytes.
 """
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchconform.nf4.storage import Grid, Packed, Piece
+from torchconform.nf4.storage import Packed, Piece
 
 
-def outgoing(shard: Packed, start: int, length: int) -> tuple[Tensor, ...]:
-    """What a rank sends: its storage, which FSDP2 padded to the same size on all ranks, and a header."""
-    header = torch.tensor([shard.grid.phase, start, length], device=shard.codes.device)
-    return tuple(tensor[None] for tensor in (*shard.tensors, header))
+def outgoing(shard: Piece) -> tuple[Tensor, ...]:
+    """What a rank sends: its storage, which is padded to the same size on all ranks, and a header."""
+    packed = shard.packed
+    header = torch.tensor([packed.grid.phase, shard.start, shard.length], device=packed.codes.device)
+    return tuple(tensor[None] for tensor in (*packed.tensors, header))
 
 
-def assemble(gathered: Sequence[Tensor], shard: Packed, into: Packed | None = None) -> Packed:
-    """The whole weight, from what all ranks sent."""
-    *inner, headers = gathered
+def incoming(received: Sequence[Tensor], like: Packed) -> list[Piece]:
+    """Undo `outgoing`, for each row of what was received."""
+    *inner, headers = received
     pieces = []
     for codes, scale_codes, group_scales, (phase, start, length) in zip(
         *inner, headers.tolist(), strict=True
     ):
-        grid = Grid(shard.grid.block_size, shard.grid.blocks_per_group, phase)
-        pieces.append(Piece(Packed(codes, scale_codes, group_scales, grid, shard.odd), start, length))
+        grid = dataclasses.replace(like.grid, phase=phase)
+        pieces.append(Piece(Packed(codes, scale_codes, group_scales, grid, like.odd), start, length))
+    return pieces
+
+
+def assemble(gathered: Sequence[Tensor], shard: Packed, into: Packed | None = None) -> Packed:
+    """The whole weight, from what all ranks sent."""
+    pieces = incoming(gathered, shard)
     if into is None:
-        into = Packed.zeros(sum(piece.length for piece in pieces), pieces[0].grid, headers.device)
+        into = Packed.zeros(sum(piece.length for piece in pieces), pieces[0].grid, gathered[0].device)
     # A compiled forward saved these tensors, and refilling them is no change that autograd should see.
     join(into.map(lambda tensor: tensor.data), 0, pieces)
     return into

@@ -81,9 +81,9 @@ def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     if not _stays_packed(tensor, like):
         return op(dense(tensor), **options)
     packed, start, length = tensor.packed, int(tensor.storage_offset()), tensor.numel()
+    # A short shard keeps its padding, so that all ranks still send as many bytes.
     if start != 0 or length not in (packed.length, packed.padding_from):
-        packed = Packed.zeros(length, packed.grid.at(start), tensor.device)
-        packed.splice(0, Piece(tensor.packed, start, length))
+        packed = Piece(packed, start, length).copy().packed
     placement = {name: options[name] for name in options.keys() & {"device", "non_blocking", "pin_memory"}}
     return tensor.over(
         packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride()
@@ -111,6 +111,17 @@ def new_zeros(op: Op, tensor: NF4Tensor, size: Sequence[int], **options: Any) ->
     zeros = _zeros(tensor, like, Grid(grid.block_size, grid.blocks_per_group), options)
     zeros.packed.blank = True
     return zeros
+
+
+@implements(aten.constant_pad_nd.default)
+def pad(op: Op, tensor: NF4Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
+    """Rows of zeros at the end, which is how DTensor evens out shards, leave the rest packed."""
+    at_the_end = len(widths) == 2 * tensor.dim() > 0 and not any(widths[:-1]) and widths[-1] >= 0
+    if not (at_the_end and value == 0 and tensor.is_contiguous()):
+        return op(dense(tensor), widths, value)
+    padded = tensor.new_zeros((tensor.shape[0] + widths[-1], *tensor.shape[1:]))
+    padded.narrow(0, 0, tensor.shape[0]).copy_(tensor)
+    return padded
 
 
 def _layout_of_copy(tensor: NF4Tensor, options: dict[str, Any]) -> Tensor:

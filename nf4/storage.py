@@ -191,6 +191,13 @@ class Piece:
     def quantize(values: Tensor, grid: Grid) -> "Piece":
         return Piece(Packed.quantize(values, grid), 0, values.numel())
 
+    def copy(self) -> "Piece":
+        """The same codes and scales, in storage of just their size."""
+        packed = Packed.zeros(self.length, self.grid, self.packed.codes.device)
+        if self.length:
+            packed.splice(0, self)
+        return Piece(packed, 0, self.length)
+
     def after(self, count: int) -> "Piece":
         return dataclasses.replace(self, start=self.start + count, length=self.length - count)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchconform.nf4 import fsdp
 from torchconform.nf4.internals import TRACING_TYPES, Op, hide_from_dynamo, is_traced
-from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed
+from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed, Piece
 
 Handler = Callable[..., Any]
 
@@ -162,7 +162,7 @@ class NF4Tensor(Tensor):
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Packed]:
         # The form with five arguments accepts only dense shapes when the shards are uneven.
-        return fsdp.outgoing(self.packed, self.storage_offset(), self.numel()), self.packed
+        return fsdp.outgoing(Piece(self.packed, self.storage_offset(), self.numel())), self.packed
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], shard: Packed, dtype: torch.dtype, *, out: "NF4Tensor | None" = None
