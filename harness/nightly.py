@@ -1,13 +1,14 @@
 """One night: install the newest build, run the matrix on it, and compare it with the run before."""
 
 import platform
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
 from torchconform.bisect.environment import Environment, Unusable, last_line
-from torchconform.bisect.index import list_builds, newest_nightly
+from torchconform.bisect.index import PYTORCH_NIGHTLIES, list_builds, newest_nightly, without_password
 from torchconform.bisect.observation import run_cells
 from torchconform.bisect.search import progress
 from torchconform.bisect.store import environment_for
@@ -57,6 +58,7 @@ class Night:
             with environment_for(build, self.extras) as environment:
                 progress("Running the matrix.\n")
                 results = run_cells(environment, [*self.filters, *self.options])
+                results.environment.setdefault(self.package, str(build.version))
                 self._run_new_failures_again(environment, results, previous)
                 # From here on the matrix is safe, whatever happens to the rest of the night.
                 self._keep(results, started)
@@ -68,6 +70,8 @@ class Night:
         except (UsageError, OSError) as error:
             raise self._broken(f"{name} could not be tested: {error}", started) from error
         diff = compare(previous, results) if previous else None
+        for change in diff.regressions if diff else ():
+            change.bisect = self._completed(change.bisect)
         self._publish(name, results, diff, [line for line, _ in explored])
         return int(not results.ok or bool(diff and diff.regressed) or not all(ok for _, ok in explored))
 
@@ -97,6 +101,20 @@ class Night:
                 break
             again.update({cell.id: cell for cell in rerun.cells})
         results.cells = [_settle(cell, again.get(cell.id)) for cell in results.cells]
+
+    def _completed(self, command: str) -> str:
+        """A bisect command with what only the night knows: its cases, its index and its extra packages."""
+        words = shlex.split(command)
+        if "--nightly" in words:
+            words += [f"--with={extra}" for extra in self.extras]
+            words += (
+                []
+                if self.index == PYTORCH_NIGHTLIES
+                else [f"--index-url={without_password(self.index or '')}"]
+            )
+        return command and shlex.join(
+            [*words, *(option for option in self.options if option.startswith("--cases="))]
+        )
 
     def _keep(self, results: Results, started: datetime) -> None:
         save_results(results, self.history / f"{started:%Y%m%dT%H%M%S.%f}Z.json")

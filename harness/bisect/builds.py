@@ -15,6 +15,7 @@ from torchconform.subjects import BUILT_IN
 
 class Builds:
     slow_to_prepare = False
+    hint = ""
 
     def __init__(self, good_to_bad: Sequence[Build], extras: Sequence[str]) -> None:
         self.good, self.bad = str(good_to_bad[0]), str(good_to_bad[-1])

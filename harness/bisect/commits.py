@@ -27,6 +27,7 @@ class Commits:
         if not self._fork:
             raise UsageError(f"{good} and {bad} have no commit in common; if the clone is shallow, deepen it")
         self.slow_to_prepare = build is not None
+        self.hint = "" if build else "; code that runs only once it is built or installed needs --build"
         self._build = build
         self._extras = extras
 

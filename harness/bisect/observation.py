@@ -27,6 +27,8 @@ class Observation:
     cell: CellResult | None = None
     obstacle: str = ""
     environment: dict[str, Any] = field(default_factory=dict)
+    # The standalone repro, which is made at the bad end only.
+    script: str = ""
 
     @property
     def behaviour(self) -> tuple[str, str, int, int] | None:
@@ -92,6 +94,11 @@ def observe(environment: Environment, cell_id: CellId, options: Sequence[str]) -
         return Observation(cell, environment=results.environment)
     why = results.problems[0] if results.problems else cell.message if cell else "there is no such cell"
     return Observation(obstacle=f"did not run the cell: {headline(why)}", environment=results.environment)
+
+
+def repro_script(environment: Environment, cell_id: CellId, options: Sequence[str]) -> str:
+    process = environment.run("-m", "torchconform", "repro", str(cell_id), *options)
+    return "" if process.returncode else process.stdout
 
 
 def run_cells(environment: Environment, options: Sequence[str], timeout: float | None = None) -> Results:

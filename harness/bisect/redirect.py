@@ -10,7 +10,7 @@ This file is copied into the candidate's environment, and runs as Python starts.
 import json
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -31,6 +31,9 @@ class Redirect:
         origin = Path(spec.origin).resolve()
         if origin.is_relative_to(self.worktree) or not origin.is_relative_to(self.checkout):
             return spec
+        # What a build installed comes with its compiled parts, which the worktree's sources may lack.
+        if path is None and (built := PathFinder.find_spec(name, [str(Path(__file__).parent)])):
+            return built
         relative = origin.relative_to(self.checkout)
         module = self.worktree / (
             relative.parent if origin.name == "__init__.py" else relative.with_suffix("")

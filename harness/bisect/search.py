@@ -33,6 +33,8 @@ class Candidates(Protocol):
     bad: str
     # Preparing a candidate costs much more than running it, so each gets its second run at once.
     slow_to_prepare: bool
+    # What to look at when the ends behave alike.
+    hint: str
 
     def describe(self, name: str) -> str: ...
 
@@ -47,10 +49,14 @@ class Judge(Protocol):
 
 class Search:
     def __init__(
-        self, candidates: Candidates, observe: Callable[[Environment], Observation], folder: Path
+        self,
+        candidates: Candidates,
+        observe: Callable[[Environment], Observation],
+        folder: Path,
+        script: Callable[[Environment], str] = lambda environment: "",
     ) -> None:
         self.candidates = candidates
-        self._observe = observe
+        self._observe, self._script = observe, script
         self._journal = folder / "observations.json"
         self.seen: dict[str, Observation] = {}
         self._confirmed: set[str] = set()
@@ -80,7 +86,7 @@ class Search:
             return symptom
         at_good, at_bad = self.seen[self.candidates.good], self.seen[self.candidates.bad]
         if at_good.behaviour == at_bad.behaviour:
-            raise UsageError(f"the ends do not differ: both give {at_bad}")
+            raise UsageError(f"the ends do not differ: both give {at_bad}{self.candidates.hint}")
         advice = "swap --good and --bad" if Symptom.between(bad, good) else "choose a good end that passes"
         raise UsageError(f"the good end gives {at_good}, and the bad end gives {at_bad}: {advice}")
 
@@ -97,6 +103,8 @@ class Search:
         try:
             with self.candidates.prepare(name) as environment:
                 observations = [self._observe(environment) for _ in range(runs)]
+                if name == self.candidates.bad and name not in self.seen and observations[-1].cell:
+                    observations[-1].script = self._script(environment)
         except Unusable as error:
             observations = [Observation(obstacle=str(error))]
         seen = observations[-1]
@@ -105,7 +113,7 @@ class Search:
         self._require_agreement(name, [*([self.seen[name]] if name in self.seen else []), *observations])
         if runs > 1:
             self._confirmed.add(name)
-        self.seen[name] = seen
+        self.seen.setdefault(name, seen)
         write_atomically(self._journal, [msgspec.json.encode(self.seen).decode()])
         return seen
 

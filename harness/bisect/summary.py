@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torchconform.bisect.environment import Environment
 from torchconform.bisect.git import git
 from torchconform.bisect.index import without_password
 from torchconform.bisect.search import Answer, Search
@@ -61,15 +60,14 @@ def failure(cell: CellResult, environment: Mapping[str, object]) -> list[str]:
     ]
 
 
-def repro(cell_id: CellId, options: Sequence[str], command: Sequence[str]) -> list[str]:
-    arguments = ["repro", str(cell_id), *options]
-    script = Environment().run("-m", "torchconform", *arguments)
-    commands = [without_password(shlex.join(["torchconform", *words])) for words in (arguments, command)]
+def repro(cell_id: CellId, script: str, options: Sequence[str], command: Sequence[str]) -> list[str]:
+    commands = [
+        shlex.join(["torchconform", *words]) for words in (["repro", str(cell_id), *options], command)
+    ]
     return [
         "To print the repro, and to repeat the search:",
-        markdown_block("\n".join(commands)),
-        # The running environment may lack the subject's package, which the candidates had.
-        *([] if script.returncode else [_folded("Repro", markdown_block(script.stdout.rstrip()))]),
+        markdown_block(without_password("\n".join(commands))),
+        *([_folded("Repro", markdown_block(script.rstrip()))] if script else []),
     ]
 
 

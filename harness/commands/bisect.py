@@ -7,14 +7,14 @@ from torchconform.bisect import index, store, summary
 from torchconform.bisect.builds import Builds, missing_packages
 from torchconform.bisect.commits import Commits
 from torchconform.bisect.environment import Environment
-from torchconform.bisect.observation import broken_check, observe
+from torchconform.bisect.observation import broken_check, observe, repro_script
 from torchconform.bisect.options import add_candidate_options, case_options, cell_options
 from torchconform.bisect.search import Answer, Candidates, Search, progress
 from torchconform.bisect.stages import find_stage
 from torchconform.options import DEFAULT_TIMEOUT, all_case_files
 from torchconform.reports.errors import UsageError
 from torchconform.reports.results import CellId
-from torchconform.selection import FILTERS, Selection
+from torchconform.selection import Selection
 
 # The exit statuses that `git bisect run` reads as "skip this commit" and "stop".
 CANT_TELL, ABORT = 125, 255
@@ -97,8 +97,7 @@ def _checked_cell(arguments: argparse.Namespace) -> CellId:
                 raise UsageError(f"{option} does not go with {form}")
     if "--good" in _FORMS[form] and not (arguments.good and arguments.bad):
         raise UsageError("give both --good and --bad, or --stages")
-    filters = {**{name: [] for name in FILTERS}, "cell": [arguments.cell], "shard": ""}
-    cell = Selection.from_options(argparse.Namespace(**filters)).cells[0]
+    (cell,) = Selection.of(cell=[arguments.cell]).cells
     if not arguments.probe:
         all_case_files(arguments.cases)
     return cell
@@ -125,14 +124,17 @@ def _search(cell: CellId, arguments: argparse.Namespace) -> int:
                 cell, cell_options(arguments), arguments.cases, arguments.cell_timeout, folder
             )
             blocks, conclusion, status = finding.blocks, finding.conclusion, 0
+            script = repro_script(Environment(), cell, cell_options(arguments))
         else:
             search, answer, notes = (_search_commits if arguments.git else _search_builds)(
                 cell, arguments, folder
             )
             blocks, conclusion = summary.summarize(search, answer, notes), summary.conclusion(search, answer)
-            status = int(len(answer.suspects) > 1)
+            script, status = search.seen[search.candidates.bad].script, int(len(answer.suspects) > 1)
         progress("\n")
-        print("\n\n".join([*blocks, *summary.repro(cell, case_options(arguments), command), conclusion]))
+        print(
+            "\n\n".join([*blocks, *summary.repro(cell, script, case_options(arguments), command), conclusion])
+        )
     return status
 
 
@@ -167,8 +169,12 @@ def _search_commits(
 def _run(
     candidates: Candidates, cell: CellId, arguments: argparse.Namespace, folder: Path
 ) -> tuple[Search, Answer]:
+    options = cell_options(arguments)
     search = Search(
-        candidates, lambda environment: observe(environment, cell, cell_options(arguments)), folder
+        candidates,
+        lambda environment: observe(environment, cell, options),
+        folder,
+        lambda environment: repro_script(environment, cell, options),
     )
     return search, search.run()
 

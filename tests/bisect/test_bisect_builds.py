@@ -45,6 +45,7 @@ def test_nightlies_with_gaps_and_a_broken_one():
     assert "- Before: `tiny 1.0.dev20260306` gives `pass`" in done.stdout
     assert "- can't tell: `tiny 1.0.dev20260305`" in done.stdout
     assert f"torchconform repro {CELL}" in done.stdout
+    assert "<summary>Repro</summary>" in done.stdout
     assert "about 3 steps left" in done.stderr
     assert not any(importlib.metadata.distributions(name="tiny"))
     assert not list(cache_folder().glob("searches/[!.]*"))

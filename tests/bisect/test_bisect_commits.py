@@ -15,6 +15,7 @@ from torchconform.cache import cache_folder
 from torchconform.reports.errors import UsageError
 
 PASS, WRONG = "OUTCOME = 'pass' ", "OUTCOME = 'wrong'"
+INSTALL = """cp template.txt "$(python -c 'import site; print(site.getsitepackages()[0])')/tiny.py" """
 
 
 def search(repository, good, bad, build=None):
@@ -143,11 +144,17 @@ def test_untracked_files_are_held_still_and_tracked_ones_never_leak():
 def test_a_build_installs_into_the_candidates_environment_and_may_fail():
     repository = Repository("checkout")
     commits = history(repository, PASS, None, PASS, WRONG, WRONG, file="template.txt")
-    build = """cp template.txt "$(python -c 'import site; print(site.getsitepackages()[0])')/tiny.py" """
-    build += """&& test "$(command -v pip)" = "$VIRTUAL_ENV/bin/pip" """
+    build = INSTALL + """&& test "$(command -v pip)" = "$VIRTUAL_ENV/bin/pip" """
     assert search(repository, commits[0], commits[-1], build)[0].suspects == [commits[3]]
     with pytest.raises(UsageError, match=r"the good end.*did not build.*template\.txt"):
         search(repository, commits[1], commits[-1], build)
+
+
+def test_what_a_build_installs_wins_over_the_sources_in_the_current_folder():
+    repository = Repository()
+    repository.commit("start", {"tiny.py": BROKEN})
+    commits = history(repository, PASS, WRONG, WRONG, file="template.txt")
+    assert search(repository, commits[0], commits[-1], INSTALL)[0].suspects == [commits[1]]
 
 
 def test_ctrl_c_keeps_the_build_and_the_search_goes_on():

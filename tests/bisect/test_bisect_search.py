@@ -20,6 +20,7 @@ class Listed:
     """Candidate "0" is the good end. An entry is a result, an exception, or a list to give in turn."""
 
     slow_to_prepare = False
+    hint = ""
 
     def __init__(self, entries):
         self.entries, self.runs = entries, []

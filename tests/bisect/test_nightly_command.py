@@ -65,6 +65,7 @@ def test_two_nights_show_a_regression_and_a_flake_and_a_broken_night_shows_neith
     regressions = (REPORT / "regressions.md").read_text()
     assert "## 1 regression in 1 cell" in regressions
     assert "own.regresses/float32/cpu/eager --good 2.99.0.dev20260301 --bad 2.99.0.dev20260302" in regressions
+    assert f"--nightly --index-url={index.url} --cases=own.py\n" in regressions
     cells = {cell.case: (cell.outcome, cell.flaky) for cell in load_results(REPORT).cells}
     assert cells == {
         "own.steady": ("pass", False),
