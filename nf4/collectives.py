@@ -1,4 +1,4 @@
-"""The collectives that `set_model_state_dict` uses to hand out a whole state dict. Both wait for their data."""
+"""The collectives with which `set_model_state_dict` hands out a whole state dict. Both are synchronous."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ def scatter_(op: Op, outputs: list[Tensor], inputs: list[list[Tensor]], *args: A
         _wait(work)
     assert isinstance(output, NF4Tensor)
     (piece,) = fsdp.incoming(received, output.packed)
+    if output.numel() == output.packed.length:
+        output.packed.grid = piece.grid  # It was made like the first shard, whichever one it is to hold.
     output.copy_(NF4Tensor.over(piece.packed, output.dtype, output.shape, output.stride()))
     return outputs, work
 

@@ -29,14 +29,18 @@ def as_piece(tensor: NF4Tensor) -> Piece | None:
     return Piece(tensor.packed, int(tensor.storage_offset()), tensor.numel())
 
 
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """How much storage lies between the first and the last value, both included."""
+    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+
+
 def read(
     packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
 ) -> Tensor:
     """A plain tensor with these sizes and strides. Only the blocks that it spans are decoded."""
     if any(count == 0 for count in size):
         return packed.codes.new_empty_strided(size, stride, dtype=dtype)
-    span = 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
-    return packed.read(offset, offset + span, dtype).as_strided(size, stride)
+    return packed.read(offset, offset + span(size, stride), dtype).as_strided(size, stride)
 
 
 def dense(tensor: NF4Tensor) -> Tensor:

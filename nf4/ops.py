@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4.convert import DTYPES
-from torchconform.nf4.geometry import as_piece, dense, same_order, stand_in
+from torchconform.nf4.geometry import as_piece, dense, same_order, span, stand_in
 from torchconform.nf4.internals import (
     Op,
     inference_like,
@@ -54,6 +54,12 @@ def view(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
     def wrap(plain: Tensor) -> NF4Tensor:
         if plain.dtype != tensor.dtype or plain.is_neg():
             raise NotImplementedError(f"{op} reinterprets dense bytes, which an NF4Tensor does not have.")
+        if op is aten.as_strided.default:  # The meta device does not check this.
+            stop = plain.storage_offset() + span(plain.shape, plain.stride())
+            if plain.numel() and stop > tensor.packed.length:
+                raise RuntimeError(
+                    f"as_strided is out of bounds for storage of {tensor.packed.length} values."
+                )
         return tensor.over(tensor.packed, tensor.dtype, plain.shape, plain.stride(), plain.storage_offset())
 
     geometry = op(stand_in(tensor), *args, **kwargs)

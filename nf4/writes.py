@@ -27,7 +27,7 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
             old.copy_(new)
         return target
     torch.empty(source.shape, device="meta").expand(target.shape)  # Raises unless the shapes broadcast.
-    if target.numel() == 0:
+    if target.numel() == 0 or target is source:
         return target
 
     place = _place(target)

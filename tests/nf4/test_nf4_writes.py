@@ -88,3 +88,9 @@ def test_refusals_leave_the_tensor_alone(call):
     with pytest.raises(NotImplementedError, match="NF4Tensor"):
         call(target)
     assert torch.equal(target, weight(0))
+
+
+def test_as_strided_cannot_reach_past_the_last_value():
+    assert weight(0)[:3].as_strided((2,), (LENGTH - 1,))[1] == weight(0)[-1]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        weight(0).as_strided((2,), (LENGTH,))
