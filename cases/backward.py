@@ -109,7 +109,7 @@ def test_second_order(cell: Cell) -> None:
 
 
 def test_saved_bytes(cell: Cell) -> None:
-    """Backward keeps the weight as it is stored, and no dense copy of it.
+    """Backward keeps the weight as it is stored, and no dense copy (Lightning-AI/lightning-thunder#1489).
 
     Dequantize again in the backward. Under compile the partitioner may still choose to save the dense
     value, unless that dequantization depends on the incoming gradient.

@@ -40,9 +40,13 @@ class Wrapper(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        inner_options = dict(kwargs or {})
+        # Packed data keeps its own dtype, so real subclasses hand _to_copy none, and Inductor treats that apart.
+        if func is torch.ops.aten._to_copy.default and inner_options.get("dtype") == args[0].dtype:
+            del inner_options["dtype"]
         results = []
         for name in ("first", "second"):
-            inner_args, inner_kwargs = tree_map_only(cls, attrgetter(name), (args, kwargs or {}))
+            inner_args, inner_kwargs = tree_map_only(cls, attrgetter(name), (args, inner_options))
             results.append(func(*inner_args, **inner_kwargs))
         return return_and_correct_aliasing(func, args, kwargs or {}, tree_map(_pair, *results))
 

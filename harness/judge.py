@@ -11,10 +11,11 @@ from torchconform.trial import Problem, Trial, without_figures
 
 # The verdict is the first of these that the cell has.
 _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit")
-_COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
+COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
+SECOND_ROUND = "with a second set of inputs, "
 _HINTS = {
-    "graph break": "Dynamo traces __torch_function__ and the subclass's Python methods. Keep them free of "
-    "data-dependent branches, .item() and I/O, or move the work into __torch_dispatch__.",
+    "graph break": "The compiler runs the subclass's code on fake tensors, which have no values. Keep it free of "
+    ".item(), of branches on values, and of ops whose result's shape depends on values.",
     "recompile": "Dynamo guards on the metadata of __tensor_flatten__. It should compare equal between "
     "weights, and hold no sizes, values or identities. Keep sizes symbolic: int(size) specializes.",
 }
@@ -34,8 +35,8 @@ class Judge:
             # Among equals, the checks on values come first, as the trial lists them.
             problem, verdict, stage = min(verdicts, key=lambda v: _PRECEDENCE.index(v[1].outcome))
             result.outcome, result.message, result.check = verdict.outcome, verdict.message, verdict.check
-            if problem.round and problem.check not in _COMPILER_CHECKS:
-                result.message = f"with a second set of inputs, {result.message}"
+            if problem.round and problem.check not in COMPILER_CHECKS:
+                result.message = SECOND_ROUND + result.message
             if result.failed:
                 result.stage, result.traceback = stage, verdict.traceback
                 general = "" if self.case.settings.counts_only else _HINTS.get(verdict.check)

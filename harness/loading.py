@@ -19,6 +19,7 @@ from torchconform.subjects import BUILT_IN, Subject, dequantize
 _SHAPE = (256, 128)
 
 
+@functools.cache
 def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
@@ -30,10 +31,7 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-@functools.cache
-def load_subject(name: str) -> Subject:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+def subject_attribute(name: str) -> object:
     module_name, _, attribute = name.partition(":")
     already = set(sys.modules)
     try:
@@ -41,6 +39,12 @@ def load_subject(name: str) -> Subject:
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import the subject {name}: {one_line(error)}") from error
     _forget_racy_bytecode(set(sys.modules) - already)
+    return found
+
+
+@functools.cache
+def load_subject(name: str) -> Subject:
+    found = BUILT_IN.get(name) or subject_attribute(name)
     if isinstance(found, Subject):
         return found
     if not callable(found):

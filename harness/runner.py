@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from torchconform import toolchain
 from torchconform.blame import first_wrong_call
-from torchconform.catalog import Case, cases_in
+from torchconform.catalog import Case, Settings, cases_in
 from torchconform.control import CONTROLS, wrap
 from torchconform.isolation import Child, Died, isolated, on_ranks
 from torchconform.judge import Judge
@@ -57,6 +57,9 @@ class Runner:
             log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "header.log")
             self._header_build = Child(toolchain.build_header, _SETUP_SECONDS, log)
             self._cleanup.callback(self._header_build.stop)
+        self.check_selection()
+
+    def check_selection(self) -> None:
         for name in self.selection.subjects:
             self._prepare_subject(name)
         for mode in self.selection.modes:
@@ -89,8 +92,19 @@ class Runner:
     def cases(self, path: Path) -> list[Case]:
         return cases_in(path)
 
+    def plan(self, files: list[Path]) -> list[tuple[CellId, Case]]:
+        """The cells that a run of these files has."""
+        cases = [case for file in files if self.selection.may_want(file) for case in cases_in(file)]
+        cells = {cell: case for case in cases for cell in self.selection.cells_of(case, self.offer)}
+        return [(cell, cells[cell]) for cell in self.selection.arrange(list(cells), cases, files)]
+
+    def script(self, case: Case, result: CellResult) -> str:
+        from torchconform.repro import script
+
+        return script(self, case, result)
+
     def judge(self, cell: CellId, case: Case) -> CellResult:
-        if missing := self.missing(cell, case):
+        if missing := self.missing(cell, case.settings):
             return CellResult(*cell, "not_run", message=missing, rule=case.rule)
         self.warm_up(cell.mode)
         started = time.perf_counter()
@@ -107,19 +121,17 @@ class Runner:
         result.seconds = round(time.perf_counter() - started, 3)
         return result
 
-    def missing(self, cell: CellId, case: Case) -> str:
+    def missing(self, cell: CellId, settings: Settings = Settings()) -> str:  # noqa: B008
         """Why the cell cannot run on this machine, if it cannot."""
         if cell.device not in self.offer.devices:
             return f"there is no {cell.device} device"
-        if cell.device == "cuda" and torch.cuda.device_count() < case.settings.ranks:
-            return f"it needs {case.settings.ranks} GPUs"
-        if case.settings.ranks > 1 and not torch.distributed.is_available():
+        if cell.device == "cuda" and torch.cuda.device_count() < settings.ranks:
+            return f"it needs {settings.ranks} GPUs"
+        if settings.ranks > 1 and not torch.distributed.is_available():
             return "this PyTorch was built without torch.distributed"
         if cell.mode in OTHER_COMPILERS and not importlib.util.find_spec(cell.mode):
             return f"{cell.mode} is not installed"
-        needed = (
-            case.settings.needs if case.settings.needs and not installed_version(case.settings.needs) else ""
-        )
+        needed = settings.needs if settings.needs and not installed_version(settings.needs) else ""
         package = self._missing_package(cell.subject) or needed
         return package and f"{package} is not installed"
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torchconform.catalog import Case, topic_of
@@ -59,6 +60,12 @@ class Selection:
     devices: tuple[str, ...]
     cells: tuple[CellId, ...]
     shard: str
+
+    @classmethod
+    def of(cls, **filters: list[str]) -> "Selection":
+        return cls.from_options(
+            SimpleNamespace(**{name: filters.get(name, []) for name in FILTERS}, shard="")
+        )
 
     @classmethod
     def from_options(cls, options: Any) -> "Selection":

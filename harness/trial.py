@@ -1,5 +1,6 @@
 """Running a case once, in this process, with one subject in one mode, and noting what went wrong."""
 
+import inspect
 import re
 import traceback
 import zlib
@@ -57,11 +58,13 @@ def seed_for(case: Case, dtype: str, round: int) -> int:
     return zlib.crc32(f"{case.name}/{dtype}/{round}".encode())
 
 
-def run_trial(case: Case, subject: Subject, dtype: str, device: str, mode: str) -> Trial:
+def run_trial(
+    case: Case, subject: Subject, dtype: str, device: str, mode: str, rounds: int = ROUNDS
+) -> Trial:
     compiler = compiler_for(mode)
     with watching() as events:
         trial = Trial(events=events)
-        for round in range(ROUNDS):
+        for round in range(rounds):
             setup = (subject, getattr(torch, dtype), device, seed_for(case, dtype, round))
             cell = Cell(*setup)
             raised = []
@@ -103,10 +106,15 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
     frames = traceback.extract_tb(root.__traceback__) or frames
     raiser = Path(frames[-1].filename)
     said = next(iter(str(root).strip().splitlines()), "")[:500]
-    rules = (case_file, built_in_folder(), _TORCH / "testing" / "_comparison.py", checks.__file__)
-    if isinstance(root, AssertionError) and (
-        raiser.parent == _HARNESS or any(map(raiser.is_relative_to, rules))
-    ):
+    rules = (
+        case_file,
+        built_in_folder(),
+        _TORCH / "testing" / "_comparison.py",
+        _HARNESS / "explore",
+        checks.__file__,
+        inspect.getfile(Cell),
+    )
+    if isinstance(root, AssertionError) and (any(map(raiser.is_relative_to, rules))):
         return Problem("wrong", "assertion", said or f"{frames[-1].line} failed", place, frames[-1].name)
     name = type(root).__name__
     if isinstance(root, NotImplementedError) or (isinstance(root, TypeError) and _UNANSWERED.search(said)):

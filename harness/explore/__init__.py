@@ -1,0 +1,1 @@
+"""Searching for faults with generated programs."""

@@ -1,0 +1,134 @@
+"""Single faults to plant in the two sound subclasses beside this file. Each replaces one piece of text."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    name: str
+    base: str
+    # A cell that catches it, as "case mode dtype". The defaults are eager and float32.
+    caught_by: str
+    old: str
+    new: str
+    # Words that the cause or the message must hold.
+    says: str = ""
+
+    @property
+    def subject(self):
+        return f"planted_{self.name}:make"
+
+    @property
+    def cell(self):
+        case, mode, dtype = [*(given := self.caught_by.split()), *["", "eager", "float32"][len(given) :]]
+        return f"{self.subject}/{case}/{dtype}/cpu/{mode}"
+
+    def write(self, folder, planted=True):
+        source = (Path(__file__).parent / f"{self.base}.py").read_text()
+        assert source.count(self.old) == 1, f"{self.name} must match exactly one place"
+        (folder / f"planted_{self.name}.py").write_text(
+            source.replace(self.old, self.new) if planted else source
+        )
+
+
+def rowwise(name, *details):
+    return Fault(name, "rowwise", *details)
+
+
+def affine(name, *details):
+    return Fault(name, "affine", *details)
+
+
+CLONE = "Rowwise(w.codes.clone(), w.scale.clone(), w.dtype)"
+MOVE = "func(w.codes, **kwargs), func(w.scale, **kwargs)"
+APPLY = "    return Linear.apply(input, weight, bias)"
+DENSE_FORWARD = "F.linear(x, weight.dequantize().to(x.dtype), bias)"
+SAVE = "ctx.save_for_backward(weight)"
+VIEW = "Affine(codes, w.step, w.zero, w.dtype, whole)"
+READ = "((self.codes - self.zero.view(1)) * self.step).to(self.dtype).view(self.shape)"
+FALLBACK = "    return func(*dense(args), **dense(kwargs))"
+
+# fmt: off
+FAULTS = [
+    rowwise("keyword_bias", "linear.keyword_bias", "linear(*args, **(kwargs or {}))", "linear(*args)", "linear()"),
+    rowwise("bias_dropped_when_batched", "linear.input-batched", APPLY, "    return Linear.apply(input, weight, bias if input.dim() < 3 else None)"),
+    rowwise("one_percent", "linear.plain eager bfloat16", DENSE_FORWARD, f"{DENSE_FORWARD} * 1.01"),
+    rowwise("computes_in_bfloat16", "linear.plain", DENSE_FORWARD, "F.linear(x, weight.dequantize().bfloat16().to(x.dtype), bias)"),
+    rowwise("result_in_float32", "linear.plain eager float16", DENSE_FORWARD, f"{DENSE_FORWARD}.float()", "dtype"),
+    rowwise("changes_its_input", "linear.plain", APPLY, "    out = Linear.apply(input, weight, bias)\n    input.data.mul_(2)\n    return out", "input"),
+    rowwise("vector_gains_a_dimension", "linear.input-vector", APPLY, "    return Linear.apply(torch.atleast_2d(input), weight, bias)", "shape"),
+    rowwise("no_bias_gradient", "backward.bias_grad", "grad_input, None, grad_bias", "grad_input, None, None"),
+    rowwise("bias_gradient_is_a_mean", "backward.batched", ".sum(0) if", ".mean(0) if"),
+    rowwise("gradient_without_scale", "backward.input_grad", "(codes * weight.scale).to", "(codes * weight.scale.mean()).to"),
+    rowwise("cut_from_autograd", "backward.input_grad", APPLY, "    return Linear.apply(input.detach(), weight, bias)", "requires_grad"),
+    rowwise("saves_dense", "backward.saved_bytes", SAVE, "ctx.save_for_backward(weight.dequantize())"),
+    rowwise("hides_a_dense_copy", "backward.saved_bytes", SAVE, f"{SAVE}\n        ctx.dense = weight.dequantize()"),
+    rowwise("once_differentiable", "backward.second_order", "    def backward(", "    @torch.no_grad()\n    def backward("),
+    rowwise("ignores_autocast", "context.autocast", "        lower = torch.get_autocast_dtype(input.device.type)", "        with torch.autocast('cpu', enabled=False):\n            return Linear.apply(input, weight, bias)", "dtype"),
+    rowwise("accepts_any_dtype", "rejects.call-input_dtype", "elif input.dtype != weight.dtype:", "elif False:"),
+    rowwise("clone_shares_codes", "alias.copy-clone", CLONE, "Rowwise(w.codes, w.scale.clone(), w.dtype)"),
+    rowwise("clone_shares_scale", "alias.write_to_clone", CLONE, "Rowwise(w.codes.clone(), w.scale, w.dtype)"),
+    rowwise("clone_forgets_dtype", "alias.copy-clone eager bfloat16", CLONE, "Rowwise(w.codes.clone(), w.scale.clone(), torch.float32)"),
+    rowwise("clone_rounds_scale", "alias.copy-clone", CLONE, "Rowwise(w.codes.clone(), w.scale.half().float(), w.dtype)"),
+    rowwise("detach_copies", "alias.view-detach", "w.codes.detach(), w.scale.detach()", "w.codes.clone(), w.scale.clone()"),
+    rowwise("scale_left_behind", "to.device", MOVE, "func(w.codes, **kwargs), func(w.scale)", "scale"),
+    rowwise("empty_like_shares", "empty_like.own_memory", MOVE, "w.codes.to(kwargs.get('device')), func(w.scale, **kwargs)"),
+    rowwise("empty_like_ignores_pinning", "empty_like.pinned", MOVE, "func(w.codes, **kwargs), func(w.scale, **{**kwargs, 'pin_memory': False})", "scale"),
+    rowwise("to_ignores_dtype", "to.dtype", "        return Rowwise(codes, scale, dtype)\n    if func is aten._pin", "        return Rowwise(codes, scale, w.dtype)\n    if func is aten._pin"),
+    rowwise("scale_not_pinned", "pin_memory.inner_tensors", "w.scale.pin_memory()", "w.scale.clone()", "scale"),
+    rowwise("never_pinned", "pin_memory.is_pinned", "return w.codes.is_pinned()", "return False"),
+    rowwise("slice_keeps_first_scales", "view.op-rows", "func(w.codes, *args), func(w.scale, *args)", "(c := func(w.codes, *args)), w.scale[: len(c)]"),
+    rowwise("slice_ignores_step", "view.op-step", "func(w.codes, *args), func(w.scale, *args)", "func(w.codes, *args[:3]), func(w.scale, *args[:3])"),
+    rowwise("copy_forgets_scale", "write.copy_from_subclass", "    target.scale.copy_(scale)\n", ""),
+    rowwise("copy_rebinds", "alias.view-rows", "    target.scale.copy_(scale)\n", "    target.scale = scale.clone()\n"),
+    rowwise("zeros_are_not_zero", "factory.zeros-new_zeros", "func(w.codes, args[0], **kwargs), func(w.scale, [args[0][0], 1], **kwargs)", "func(w.codes, args[0], **kwargs) + 1, func(w.scale, [args[0][0], 1], **kwargs) + 1"),
+    rowwise("zero_row_becomes_nan", "build.constant_rows-zero", "contiguous(), scale\n", "contiguous(), scale.masked_fill(scale < 1e-12, torch.nan)\n"),
+    rowwise("tiny_values_lost", "build.scaled-tiny", "clamp(min=1e-12)", "clamp(min=0.5)"),
+    rowwise("ignores_negative_outliers", "build.outlier-negative", "values.abs().amax(", "values.amax("),
+    rowwise("scale_too_small", "build.resembles", "contiguous(), scale\n", "contiguous(), scale * 0.95\n"),
+    rowwise("scales_its_source", "build.leaves_its_source", "(values / scale).round()", "values.div_(scale).round()"),
+    rowwise("scale_requires_grad", "build.inner_tensors_need_no_grad", "contiguous(), scale\n", "contiguous(), scale.requires_grad_()\n"),
+    rowwise("unflatten_forgets_dtype", "flatten.round_trip-built eager bfloat16", 'inner["scale"], meta.dtype', 'inner["scale"], torch.float32'),
+    rowwise("unhashable_metadata", "flatten.metadata_hashes", "@dataclass(frozen=True)", "@dataclass"),
+    rowwise("metadata_never_equal", "flatten.metadata_compares", "@dataclass(frozen=True)", "@dataclass(frozen=True, eq=False)"),
+    rowwise("not_a_safe_global", "serialize.weights_only", "torch.serialization.add_safe_globals([Rowwise])", ""),
+    rowwise("graph_break", "linear.plain dynamo", APPLY, f"    if weight.scale.min() < 0:\n        raise ValueError\n{APPLY}", "graph break"),
+    rowwise("specializes_on_batch", "recompile.batch_size dynamo", APPLY, f"    for _ in range(input.shape[0]):\n        pass\n{APPLY}", "recompile"),
+    rowwise("wrong_when_compiled", "linear.bias aot_eager", APPLY, "    return Linear.apply(input, weight, None if torch.compiler.is_compiling() else bias)"),
+    rowwise("refuses_to_compile", "linear.plain aot_eager", APPLY, f"    if torch.compiler.is_compiling():\n        raise NotImplementedError('not under compile')\n{APPLY}"),
+    rowwise("gathers_the_wrong_scales", "fsdp2.per_block", "(self.codes, self.scale), None", "(self.codes, self.scale.flip(0)), None", "output"),
+    rowwise("gather_ignores_dtype", "fsdp2.mixed_precision", "(Rowwise(codes, scale, dtype), gathered)", "(Rowwise(codes, scale, self.dtype), gathered)"),
+    rowwise("offloaded_weight_must_be_ours", "offload.save_on_cpu", "        if isinstance(weight, Rowwise):\n", "        if True:\n"),
+    affine("recompile_per_weight", "recompile.second_weight dynamo", "Affine(*quantize(source), source.dtype)", "Affine(*quantize(source), source.dtype, 1 + source.abs().max().item())", "recompile"),
+    affine("t_returns_itself", "view.square-t", "        if func.is_view:\n", "        if func is aten.t.default:\n            func = aten.alias.default\n        if func.is_view:\n", "t()"),
+    affine("views_copy", "alias.view-t", VIEW, "Affine(codes, w.step.clone(), w.zero, w.dtype, whole)"),
+    affine("views_lose_the_zero", "view.flatten", VIEW, "Affine(codes, w.step, w.zero if codes.dim() == 2 else w.zero + 1, w.dtype, whole)"),
+    affine("partial_write_disturbs", "write.through-rows", "    if not target.whole:\n", "    if False:\n", "not written"),
+    affine("in_place_is_lost", "write.in_place-neg", "        raise NotImplementedError(str(func))\n", "        pass\n"),
+    affine("add_ignores_alpha", "write.in_place-add", "*dense(args[1:]), **kwargs))", "*dense(args[1:])))"),
+    affine("fallback_drops_keywords", "ops.read-add", FALLBACK, "    return func(*dense(args), **{k: v for k, v in kwargs.items() if k != 'alpha'})"),
+    affine("neg_flips_only_the_codes", "ops.read-neg", FALLBACK, f"    if func is aten.neg.default:\n        return Affine(255 - w.codes, w.step, w.zero, w.dtype)\n{FALLBACK}"),
+    affine("cat_keeps_the_first_range", "ops.two_instances", FALLBACK, f"    if func is aten.cat.default and all(isinstance(t, Affine) for t in w):\n        return Affine(func([t.codes for t in w], *args[1:]), w[0].step + 0, w[0].zero + 0, w[0].dtype)\n{FALLBACK}"),
+    affine("ones_like_is_empty", "factory.filled-ones_like", "        if func is aten.is_pinned.default:\n", "        if func is aten.ones_like.default:\n            return Affine(func(w.codes), func(w.step), func(w.zero), w.dtype)\n        if func is aten.is_pinned.default:\n"),
+    affine("copy_reshapes", "rejects.copy_from_another_shape", "        inner.copy_(part)", "        inner.copy_(part.reshape(inner.shape))"),
+    affine("zeros_divide_by_zero", "build.zeros", ".clamp(min=1e-12)", ""),
+    affine("codes_wrap_around", "build.resembles", "torch.uint8", "torch.int8"),
+    affine("view_copies_when_it_cannot", "rejects.call-view_of_t", "func(w.codes, *args[1:], **kwargs))", "func(w.codes.contiguous() if func is aten.view.default else w.codes, *args[1:], **kwargs))"),
+    affine("unflatten_drops_the_zero", "unroll.output aot_eager", 'inner["zero"], *meta', 'torch.full_like(inner["zero"], 128), *meta'),
+    affine("state_loses_the_zero", "module.load_state_dict", "source.codes, source.step, source.zero", "source.codes, source.step, source.zero * 0 + 100"),
+    affine("assumes_other_subclasses_are_ours", "dispatch.unknown_subclass_as_source", "    if isinstance(source, Affine):", "    if type(source) is not torch.Tensor:"),
+    affine("fails_in_inference_mode", "context.inference_mode", "        if func._can_decompose() and", "        assert not torch.is_inference_mode_enabled()\n        if func._can_decompose() and"),
+    affine("reads_values_when_traced", "flatten.fake", READ, READ.replace("self.step", "self.step.item()")),
+    # Only a sequence of steps shows these.
+    affine("stale_dense_cache", "write.between_two_calls", "        x, weight = dense(w), args[1]\n", "        x, weight = dense(w), args[1]\n        if type(weight.codes) is torch.Tensor:\n            return x @ weight.step.__dict__.setdefault(str((weight.stride(), weight.shape, weight.storage_offset())), weight.dequantize())\n"),
+    affine("clone_of_a_part_is_flipped", "alias.copy-clone_of_rows", "for inner in (w.codes, w.step, w.zero)), dtype", "for inner in (w.codes if w.whole else w.codes.flip(0), w.step, w.zero)), dtype"),
+    affine("offset_lost_by_transpose", "view.chain-t_of_slice", "        if func.is_view:\n", "        if func is aten.t.default and w.storage_offset():\n            return Affine(w.codes.as_strided(w.shape, w.stride(), 0).t(), w.step, w.zero, w.dtype, False)\n        if func.is_view:\n"),
+    affine("copy_reads_a_view_unstrided", "write.copy_from_a_view", "source.codes, source.step, source.zero", "source.codes.as_strided(source.shape, target.stride()) if source.whole else source.codes, source.step, source.zero"),
+]
+
+# These end the process, so only the tests of isolation use them.
+SEGFAULT = rowwise("segfault", "linear.bias", APPLY, f"    if bias is not None:\n        __import__('ctypes').string_at(0)\n{APPLY}")
+HANG = rowwise("hang", "linear.bias", APPLY, f"    if bias is not None:\n        __import__('time').sleep(1000)\n{APPLY}")
+KILLS_A_RANK = rowwise("kills_a_rank", "fsdp2.per_block", "        if size[0] % mesh.size():", "        if mesh.get_rank():\n            __import__('os').abort()\n        if size[0] % mesh.size():")
+STALLS_A_RANK = rowwise("stalls_a_rank", "fsdp2.per_block", "        if size[0] % mesh.size():", "        if mesh.get_rank():\n            __import__('time').sleep(1000)\n        if size[0] % mesh.size():")
+# fmt: on

@@ -1,0 +1,152 @@
+import os
+import textwrap
+
+import pytest
+from driving import python, torchconform
+from planted.faults import FAULTS, affine
+
+from torchconform.reports.storage import load_results
+
+ONE_CELL = ["--case=linear.plain", "--mode=eager", "--dtype=float32"]
+BAD_SUBJECTS = """
+import torch
+from torch.testing._internal.two_tensor import TwoTensor
+
+number = 3
+def raises(dense): raise ValueError("no\\nway")
+def plain(dense): return dense
+def nothing(dense): pass
+def unreadable(dense): return TwoTensor(dense, dense)
+def dies(dense): __import__("os").abort()
+"""
+
+
+def outcomes(folder):
+    return {str(cell.id): cell.outcome for cell in load_results(folder).cells}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ("--subject nf5", "unknown subject 'nf5'"),
+        ("--dtype int8", "unknown dtype 'int8'"),
+        ("--device tpu", "unknown device 'tpu'"),
+        ("--mode inductr -n 2", "unknown mode 'inductr'"),
+        ("--case linear.plian -n 2", "did you mean linear.plain?"),
+        ("--case nonsense", "the topics are alias,"),
+        ("--case build.zeros --mode dynamo -n 0", "no cell is selected"),
+        ("--cell nf4/linear.plain", "is not a cell id"),
+        ("--shard 4/3", "I from 1 to N"),
+        ("--timeout 0", "--timeout"),
+        ("--accept", "--accept needs --expect"),
+        ("--expect absent.toml", "cannot read absent.toml"),
+        ("--cases absent.py", "does not exist"),
+        ("--report bad.py/report", "not a writable folder"),
+        ("--subject absent:make -n 2", "No module named 'absent'"),
+        ("--subject bad:number -n 0", "must be a function or a Subject"),
+        ("--subject bad:raises -n 0", "ValueError: no way"),
+        ("--subject bad:plain -n 0", "returned a Tensor, not a tensor subclass"),
+        ("--subject bad:nothing -n 0", "returned a NoneType"),
+        ("--subject bad:unreadable -n 0", "dequantize() gave a TwoTensor"),
+        ("--subject bad:dies -n 0", "SIGABRT"),
+    ],
+)
+def test_a_wrong_call_gets_one_line(tmp_path, arguments, says):
+    (tmp_path / "bad.py").write_text(BAD_SUBJECTS)
+    done = torchconform("run", *arguments.split(), cwd=tmp_path)
+    assert done.returncode == 2
+    (line,) = (done.stdout + done.stderr).strip().splitlines()
+    assert says in line
+    assert not (tmp_path / "conformance-report").exists()
+
+
+def test_a_missing_compiler_matters_only_to_inductor(tmp_path):
+    environment = {**os.environ, "CXX": "no-such-compiler"}
+    done = torchconform("run", "--case=linear.plain", "-n0", cwd=tmp_path, env=environment)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "C++ compiler" in done.stderr
+    assert torchconform("run", *ONE_CELL, "-n0", cwd=tmp_path, env=environment).returncode == 0
+
+
+def test_a_blind_observer_fails_the_run(tmp_path):
+    environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1"}
+    done = torchconform("run", *ONE_CELL, "--mode=dynamo", "-n0", cwd=tmp_path, env=environment)
+    assert done.returncode == 1
+    assert "canary" in load_results(tmp_path / "conformance-report").problems[0]
+
+
+def test_a_run_in_which_nothing_passed_fails(tmp_path):
+    done = torchconform("run", "--cell=nf4/write.in_place-neg/float32/cpu/eager", cwd=tmp_path)
+    assert done.returncode == 1
+    assert set(outcomes(tmp_path / "conformance-report").values()) == {"unsupported"}
+
+
+def test_an_edit_to_dispatch_changes_the_verdict(tmp_path):
+    """The edit keeps the file's size, and a graph cache would not see it."""
+    fault = affine("edited", "linear.plain inductor", "zero = weight.zero + x", "zero = weight.step + x")
+    for planted, outcome in ((False, "pass"), (True, "wrong"), (False, "pass")):
+        fault.write(tmp_path, planted)
+        torchconform("run", f"--cell={fault.cell}", cwd=tmp_path)
+        assert outcomes(tmp_path / "conformance-report") == {fault.cell: outcome}
+
+
+def test_shards_and_workers_change_no_outcome(tmp_path):
+    FAULTS[0].write(tmp_path)
+    run = ["run", f"--subject={FAULTS[0].subject}", "--case=linear", "--mode=eager", "--dtype=float16"]
+    torchconform(*run, "-n2", "--report=whole", cwd=tmp_path)
+    for shard in "123":
+        torchconform(*run, "-n0", f"--shard={shard}/3", f"--report=part{shard}", cwd=tmp_path)
+    assert torchconform("report", "part1", "part2", "part3", "--report=merged", cwd=tmp_path).returncode == 1
+    whole = outcomes(tmp_path / "whole")
+    assert outcomes(tmp_path / "merged") == whole
+    assert {"pass", "wrong", "unsupported"} <= set(whole.values())
+    assert torchconform("list", *run[1:], cwd=tmp_path).stdout.split() == sorted(whole)
+
+
+def test_known_failures_from_accept_to_fix(tmp_path):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    run = [
+        "run",
+        f"--subject={FAULTS[0].subject}",
+        *ONE_CELL,
+        "--case=linear.keyword_bias",
+        "--expect=known é.toml",
+    ]
+    FAULTS[0].write(folder)
+    assert torchconform(*run, "--accept", "-n0", cwd=folder).returncode == 0
+    assert torchconform(*run, "-n2", cwd=folder).returncode == 0
+    assert [cell.outcome for cell in load_results(folder / "conformance-report").cells if cell.expected] == [
+        "wrong"
+    ]
+    FAULTS[0].write(folder, planted=False)
+    done = torchconform(*run, "-n0", cwd=folder)
+    assert done.returncode == 1
+    assert "STALE" in done.stdout
+
+
+def test_the_plugin_runs_beside_a_users_tests_and_on_a_worker_elsewhere(tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests" / "test_plain.py").write_text("def test_arithmetic():\n    assert 1 + 1 == 2\n")
+    own = """
+        def test_doubles(cell):
+            "Doubling doubles."
+            cell.assert_matches_dense(lambda w: w * 2, cell.subclass(256, 128))
+
+        def test_checks_nothing(cell):
+            pass
+    """
+    (tmp_path / "tests" / "test_mine.py").write_text(textwrap.dedent(own))
+    plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--mode=eager", "--dtype=float32"]
+    done = python(*plugin, tmp_path / "tests", "--dist=load", "--tx=popen//chdir=elsewhere", cwd=tmp_path)
+    assert "1 failed, 2 passed" in done.stdout
+    assert outcomes(tmp_path / "conformance-report") == {
+        "nf4/mine.doubles/float32/cpu/eager": "pass",
+        "nf4/mine.checks_nothing/float32/cpu/eager": "wrong",
+    }
+
+
+def test_installing_loads_no_plugin_and_importing_loads_no_torch(tmp_path):
+    assert "--subject" not in python("-m", "pytest", "--help", cwd=tmp_path).stdout
+    program = "import sys, torchconform.plugin, torchconform.reports.page; sys.exit('torch' in sys.modules)"
+    assert python("-c", program, cwd=tmp_path).returncode == 0

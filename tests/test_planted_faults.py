@@ -1,0 +1,100 @@
+"""Each fault is caught by the cell named for it, and that cell does not fail without the fault."""
+
+from pathlib import Path
+
+import pytest
+from driving import judging, python
+from planted.faults import FAULTS
+
+from torchconform.catalog import built_in_folder, case_files, topic_of
+
+PLANTED = Path(__file__).parent / "planted"
+BY_NAME = {fault.name: fault for fault in FAULTS}
+
+
+def sound_cell(fault):
+    return fault.cell.replace(fault.subject, f"{fault.base}:make")
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("planted")
+    for fault in FAULTS:
+        fault.write(folder)
+        (folder / f"{fault.base}.py").write_text((PLANTED / f"{fault.base}.py").read_text())
+    with judging(
+        folder, cell=[cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]
+    ) as judged:
+        yield judged
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=BY_NAME)
+def test_is_caught(judge, fault):
+    assert judge(sound_cell(fault)).outcome in ("pass", "unsupported")
+    result = judge(fault.cell)
+    assert result.outcome in ("wrong", "error"), result.message
+    assert fault.says in f"{result.cause} {result.message}"
+
+
+def test_every_topic_catches_a_fault():
+    topics = {topic_of(file) for file in case_files([built_in_folder()])}
+    assert {fault.caught_by.partition(".")[0] for fault in FAULTS} == topics
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "stage"),
+    [
+        ("graph_break", "wrong", "dynamo"),
+        ("wrong_when_compiled", "wrong", "aot_eager"),
+        ("unflatten_drops_the_zero", "wrong", "aot_eager"),
+        ("refuses_to_compile", "error", "dynamo"),
+    ],
+)
+def test_names_the_first_stage(judge, name, outcome, stage):
+    result = judge(BY_NAME[name].cell)
+    assert (result.outcome, result.stage) == (outcome, stage)
+
+
+def test_records_a_break_with_its_line(judge):
+    result = judge(BY_NAME["graph_break"].cell)
+    (event,) = result.graph_breaks
+    assert "data-dependent" in event.reason.lower()
+    assert "linear.py:" in event.location
+    assert not event.in_control
+    assert result.plain.graph_breaks == 0
+
+
+def test_records_recompiles_beside_the_plain_count(judge):
+    result = judge(BY_NAME["specializes_on_batch"].cell)
+    assert (result.graphs, result.plain.graphs) == (3, 2)
+    assert "size" in result.recompiles[-1].reason
+    assert "recompile.py:" in result.recompiles[-1].location
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("keyword_bias", "values differ"),
+        ("changes_its_input", "an input after the call"),
+        ("gradient_without_scale", "the gradient"),
+        ("scale_not_pinned", "not pinned: scale"),
+        ("slice_keeps_first_scales", "values differ"),
+        ("graph_break", "data-dependent"),
+        ("specializes_on_batch", "3 graphs"),
+        ("unflatten_drops_the_zero", "values differ"),
+        ("gathers_the_wrong_scales", "the output or the loss"),
+    ],
+)
+def test_repro_fails_with_the_fault_and_passes_without(judge, tmp_path, name, says):
+    fault = BY_NAME[name]
+    script = judge.script(judge(fault.cell))
+    assert "import torchconform" not in script
+    assert "from torchconform" not in script
+    (tmp_path / "repro.py").write_text(script)
+    fault.write(tmp_path)
+    broken = python("-B", "repro.py", cwd=tmp_path)
+    assert broken.returncode == 1
+    assert says in broken.stderr
+    fault.write(tmp_path, planted=False)
+    sound = python("-B", "repro.py", cwd=tmp_path)
+    assert sound.returncode == 0, sound.stderr
