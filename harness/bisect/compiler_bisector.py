@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchconform.bisect.search import progress
 from torchconform.catalog import cases_in
 from torchconform.options import all_case_files
 from torchconform.process import prepare_process
@@ -74,6 +73,10 @@ def locate(cell: CellId, check: str, own_cases: list[Path], timeout: float, fold
     names = {(subsystem, number): name for subsystem, number, name in map(json.loads, lines)}
     step = names.get((result.subsystem, result.bisect_number), "")
     return {"backend": result.backend, "subsystem": result.subsystem or "", "step": step}
+
+
+def progress(text: str) -> None:
+    print(text, end="", file=sys.__stdout__, flush=True)
 
 
 def _run_to_the_end(bisector: Any, is_sound: Callable[[], bool]) -> Any:

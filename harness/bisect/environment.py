@@ -133,7 +133,7 @@ def capture(
 
 
 def last_line(process: subprocess.CompletedProcess[str]) -> str:
-    lines = (process.stderr.strip() or process.stdout.strip()).splitlines()
+    lines = (process.stderr.strip() or process.stdout or "").strip().splitlines()
     return (
         one_line(lines[-1].removeprefix("torchconform: ")) if lines else f"exit status {process.returncode}"
     )

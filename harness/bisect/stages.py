@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchconform.bisect import summary
-from torchconform.bisect.environment import Environment, Unusable
+from torchconform.bisect.environment import Environment, Unusable, last_line
 from torchconform.bisect.observation import Observation, broken_check, observe, run_cells
 from torchconform.bisect.search import progress
 from torchconform.reports.errors import UsageError
@@ -94,9 +94,12 @@ def _step_within_inductor(cell: CellResult, own_cases: Sequence[Path], timeout: 
     request, reply = folder / "request.json", folder / "answer.json"
     request.write_text(json.dumps([str(cell.id), cell.check, list(map(str, own_cases)), timeout]))
     program = [sys.executable, "-m", "torchconform.bisect.compiler_bisector", str(request)]
-    subprocess.run(program, stdin=subprocess.DEVNULL, stdout=sys.stderr.fileno())
+    # Its stdout is progress. Its stderr is PyTorch's logs, which matter only if it fails.
+    process = subprocess.run(
+        program, stdin=subprocess.DEVNULL, stdout=2, stderr=subprocess.PIPE, text=True, errors="replace"
+    )
     if not reply.exists():
-        return "; CompilerBisector failed, with the error above"
+        return f"; CompilerBisector failed with {markdown_code(last_line(process))}"
     answer = json.loads(reply.read_text())
     if not answer:
         return "; the failure does not show under CompilerBisector"

@@ -25,6 +25,9 @@ def test_a_fault_planted_in_one_lowering_is_named(shared_cache, monkeypatch):
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == "First bad stage: `Inductor`, in the lowering of `tanh`"
     assert "- `aot_eager` gives `pass`" in done.stdout
+    assert all(
+        line.startswith(("Running", "Confirming", "Trying")) for line in done.stderr.strip().splitlines()
+    )
 
 
 def test_a_fault_in_eager_mode_is_not_laid_on_the_compiler():
