@@ -104,7 +104,7 @@ def encode_scales(scales: Tensor, group_scales: Tensor) -> Tensor:
 
 
 def decode_scales(codes: Tensor, group_scales: Tensor) -> Tensor:
-    steps = codes.float()
-    root = torch.where(steps == NOT_FINITE, torch.nan, steps * (1 / (NOT_FINITE - 1)))
+    finite = (codes != NOT_FINITE).float()
+    root = codes.float() * (1 / (NOT_FINITE - 1)) * (finite / finite)  # 0 / 0 is NaN.
     square = root * root
     return square * square * group_scales

@@ -90,7 +90,11 @@ def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     # A short shard keeps its padding, so that all ranks still send as many bytes.
     if start != 0 or length not in (packed.length, packed.padding_from):
         packed = Piece(packed, start, length).copy().packed
-    placement = {name: options[name] for name in options.keys() & {"device", "non_blocking", "pin_memory"}}
+    placement = {
+        name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)
+    }
+    if placement.get("device") == tensor.device:
+        del placement["device"]  # Inductor turns a move to the same device into no copy at all.
     return tensor.over(
         packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride()
     )
