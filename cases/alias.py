@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchconform import Cell, each
+from torchconform import Cell, each, eager_only
 from torchconform.cases._views import VIEWS
 from torchconform.checks import (
     assert_equal,
@@ -65,10 +65,11 @@ def test_detach_keeps_the_type(cell: Cell) -> None:
     assert_same_type(cloned, weight, "the result of clone")
 
 
+@eager_only
 def test_unrelated_weights(cell: Cell) -> None:
     """Two weights that were built separately share nothing."""
     first, second = cell.subclass(256, 128), cell.subclass(256, 128)
-    assert_independent(cell, cell.run(lambda w: w.detach(), first), second, "another weight")
+    assert_independent(cell, first, second, "another weight")
 
 
 def test_inputs_that_alias(cell: Cell) -> None:

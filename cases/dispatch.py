@@ -81,8 +81,7 @@ def test_across_a_graph_break(cell: Cell) -> None:
     cell.assert_matches_dense(step, cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128))
 
 
-# Dynamo may also compile a __torch_function__, which the controls do not have.
-@settings(counts_only=True, spare_graphs=1)
+@settings(counts_only=True)
 def test_under_a_skipped_frame(cell: Cell) -> None:
     """Using a weight below a frame that Dynamo skips costs no more graphs than a minimal wrapper (pytorch/ao#544).
 
@@ -90,15 +89,15 @@ def test_under_a_skipped_frame(cell: Cell) -> None:
     Put torch.compiler.disable on __torch_dispatch__.
     """
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    cell.assert_matches_dense(lambda x, w: F.linear(x, _detach_uncompiled(w)), x, weight)
+    cell.assert_matches_dense(lambda x, w: F.linear(x, _clone_uncompiled(w)), x, weight)
 
 
 @torch.compiler.disable(recursive=False)
-def _detach_uncompiled(weight: torch.Tensor) -> torch.Tensor:
-    return weight.detach()
+def _clone_uncompiled(weight: torch.Tensor) -> torch.Tensor:
+    return weight.clone()
 
 
-@settings(counts_only=True, spare_graphs=1)
+@settings(counts_only=True)
 def test_built_under_a_skipped_frame(cell: Cell) -> None:
     """A weight can be constructed below a frame that Dynamo skips (pytorch/ao#544).
 
@@ -106,7 +105,7 @@ def test_built_under_a_skipped_frame(cell: Cell) -> None:
     """
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
     parts: tuple[Any, ...] = (weight,)
-    rebuild = _detach_uncompiled
+    rebuild = _clone_uncompiled
     if hasattr(weight, "__tensor_flatten__"):
         names, metadata = weight.__tensor_flatten__()
         rebuild = _uncompiled(type(weight).__tensor_unflatten__)

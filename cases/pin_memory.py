@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, settings
-from torchconform.checks import assert_independent, assert_pinned
+from torchconform.checks import assert_equal, assert_pinned, assert_resembles
 from torchconform.pinning import allow_pinning
 
 
@@ -19,20 +19,22 @@ def test_inner_tensors(cell: Cell) -> None:
 
 
 def test_is_pinned(cell: Cell) -> None:
-    """is_pinned is false before pinning and true after it, also once compiled code has used the tensor."""
+    """is_pinned is false before pinning and true after it, also once compiled code has read the tensor."""
     allow_pinning()
     weight = cell.subclass(256, 128).cpu()
     pinned = weight.pin_memory()
-    cell.assert_matches_dense(lambda w: w.detach(), pinned, exact=True)
+    cell.assert_matches_dense(lambda w: w.clone(), pinned, exact=True)
     cell.assert_agrees((weight.is_pinned(), pinned.is_pinned()), "is_pinned()")
 
 
 def test_own_memory(cell: Cell) -> None:
-    """A pinned copy does not share memory with its source."""
+    """A write to a pinned copy does not change its source."""
     allow_pinning()
     weight = cell.subclass(256, 128).cpu()
-    pinned = cell.run(lambda w: w.detach(), weight.pin_memory())
-    assert_independent(cell, pinned, weight, "its pinned copy")
+    pinned, before, source = weight.pin_memory(), cell.read(weight), cell.subclass(256, 128).cpu()
+    cell.run(lambda pinned, source: pinned.copy_(source), pinned, source)
+    assert_resembles(cell, cell.read(pinned), cell.read(source), "the pinned copy")
+    assert_equal(cell.read(weight), before, "the source, after a write to its pinned copy")
 
 
 def test_pinned_input(cell: Cell) -> None:
@@ -49,11 +51,12 @@ def test_between_graphs(cell: Cell) -> None:
     allow_pinning()
     device = cell.device
 
-    def step(x: torch.Tensor, w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        pinned = _pin(w.detach())
-        return F.linear(x, pinned.to(device)), pinned
+    def step(x: torch.Tensor, w: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        before = F.linear(x, w)
+        pinned = _pin(w)
+        return before, F.linear(x, pinned.to(device)), pinned
 
-    _, pinned = cell.assert_matches_dense(step, cell.dense(8, 128), cell.subclass(256, 128))
+    *_, pinned = cell.assert_matches_dense(step, cell.dense(8, 128), cell.subclass(256, 128))
     assert_pinned(pinned)
 
 

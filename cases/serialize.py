@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from torchconform import Cell, each, eager_only
 from torchconform.cases._models import linear_with
-from torchconform.checks import assert_independent, assert_on_device, assert_same_type
+from torchconform.checks import assert_independent, assert_on_device, assert_same_type, inner_tensors
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -23,9 +23,18 @@ def reloaded(value: Any, **options: Any) -> Any:
     return torch.load(file, **{"weights_only": False, **options})
 
 
+def unpickled(tensor: torch.Tensor) -> Any:
+    for inner in inner_tensors(tensor).values():
+        try:
+            pickle.loads(pickle.dumps(inner.new_zeros(1)))
+        except Exception as error:
+            raise NotImplementedError(f"PyTorch cannot pickle a plain {inner.dtype} tensor") from error
+    return pickle.loads(pickle.dumps(tensor))
+
+
 ROUND_TRIPS = {
     "deepcopy": lambda w: copy.deepcopy(w),
-    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "pickle": lambda w: unpickled(w),
     "save": lambda w: reloaded(w),
     "module_deepcopy": lambda w: copy.deepcopy(linear_with(w)).weight,
 }

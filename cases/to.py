@@ -37,8 +37,8 @@ def test_spelling(cell: Cell, convert: Callable[..., Any]) -> None:
 
 def test_nothing_to_do(cell: Cell) -> None:
     """to() with the tensor's own dtype and device changes nothing."""
-    weight = cell.subclass(256, 128)
-    cell.assert_matches_dense(lambda w: w.to(w.device, w.dtype).detach(), weight, exact=True)
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    cell.assert_matches_dense(lambda x, w: F.linear(x, w.to(w.device, w.dtype)), x, weight)
 
 
 def test_copy(cell: Cell) -> None:

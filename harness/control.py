@@ -34,9 +34,9 @@ class Wrapper(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["first", "second"], None
 
-    @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], metadata: None, size: Any, stride: Any) -> "Wrapper":
-        return Wrapper(inner["first"], inner["second"], size, stride)
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Any], metadata: None, size: Any, stride: Any) -> "Wrapper":
+        return cls(inner["first"], inner["second"], size, stride)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -48,21 +48,34 @@ class Wrapper(torch.Tensor):
         for name in ("first", "second"):
             inner_args, inner_kwargs = tree_map_only(cls, attrgetter(name), (args, inner_options))
             results.append(func(*inner_args, **inner_kwargs))
-        return return_and_correct_aliasing(func, args, kwargs or {}, tree_map(_pair, *results))
+        return return_and_correct_aliasing(func, args, kwargs or {}, tree_map(cls._pair, *results))
+
+    @classmethod
+    def _pair(cls, first: Any, second: Any) -> Any:
+        return cls(first, second, first.shape, first.stride()) if isinstance(first, torch.Tensor) else first
+
+    @classmethod
+    def wrap(cls, dense: torch.Tensor) -> "Wrapper":
+        first = dense.clone()
+        return cls(first, dense.clone(), first.shape, first.stride())
 
 
-def _pair(first: Any, second: Any) -> Any:
-    return Wrapper(first, second, first.shape, first.stride()) if isinstance(first, torch.Tensor) else first
+class FunctionWrapper(Wrapper):
+    """The same with a __torch_function__ that changes nothing. Dynamo has further limits for these."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
 
-def wrap(dense: torch.Tensor) -> Wrapper:
-    return _pair(dense.clone(), dense.clone())
-
-
-torch.serialization.add_safe_globals([Wrapper])
+torch.serialization.add_safe_globals([Wrapper, FunctionWrapper])
 
 PLAIN = "a plain tensor"
 CONTROLS = {
     PLAIN: BUILT_IN["dense"],
-    "a minimal wrapper subclass": Subject(wrap, read=attrgetter("first"), trainable=True),
+    "a minimal wrapper subclass": Subject(Wrapper.wrap, attrgetter("first"), trainable=True),
+    "a minimal wrapper with __torch_function__": Subject(
+        FunctionWrapper.wrap, attrgetter("first"), trainable=True
+    ),
 }

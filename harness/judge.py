@@ -14,6 +14,8 @@ _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit
 COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
 SECOND_ROUND = "with a second set of inputs, "
 _HINTS = {
+    "as_strided": "The compiler rebuilds a view that enters or leaves a graph with aten.as_strided. Implement "
+    "that for each kind of view that the subclass has.",
     "graph break": "The compiler runs the subclass's code on fake tensors, which have no values. Keep it free of "
     ".item(), of branches on values, and of ops whose result's shape depends on values.",
     "recompile": "Dynamo guards on the metadata of __tensor_flatten__. It should compare equal between "
@@ -39,7 +41,10 @@ class Judge:
                 result.message = SECOND_ROUND + result.message
             if result.failed:
                 result.stage, result.traceback = stage, verdict.traceback
-                general = "" if self.case.settings.counts_only else _HINTS.get(verdict.check)
+                about = (
+                    "as_strided" if "as_strided" in verdict.message and stage != "eager" else verdict.check
+                )
+                general = "" if self.case.settings.counts_only else _HINTS.get(about)
                 result.hint = general or self.case.hint
                 result.cause = verdict.cause or self._cause(verdict, stage)
         if trial.events.graph_breaks or trial.events.recompiles:
@@ -79,9 +84,13 @@ class Judge:
 
     def _problems(self, mode: str, who: str = "") -> list[Problem]:
         trial = self.run(who or self.cell.subject, mode)
-        if mode == "eager":
-            return trial.problems
         found = list(trial.problems)
+        if not who and trial.finished and not trial.used_subject:
+            return [
+                Problem("wrong", "checked nothing", "the case never built the subject, so it checked nothing")
+            ]
+        if mode == "eager":
+            return found
         if any(problem.outcome == "unsupported" for problem in found):
             # Dynamo breaks the graph at a refused op, and then the op is refused again.
             return found
@@ -94,13 +103,13 @@ class Judge:
 
     def _graph_breaks(self, trial: Trial, mode: str, who: str) -> list[Problem]:
         problems = []
+        # Dynamo reports an op that is refused for fake tensors as a break, and then runs it uncompiled.
+        refused = any(event.reason.startswith("NotImplementedError") for event in trial.events.graph_breaks)
         for event in trial.events.graph_breaks:
             shared = bool(who) or self._control_breaks_too(event, trial, mode)
             if shared and self.case.settings.may_break and trial.graphs:
                 continue
             message = f"graph break at {event.location}: {event.reason}"
-            # An op that raises on fake tensors is reported by Dynamo as a break, and then runs uncompiled.
-            refused = "NotImplementedError" in event.reason
             place = _kind(event) if shared else (event.reason, event.location)
             cause = f"graph break: {without_figures(event.reason)}"
             problems.append(
@@ -137,9 +146,11 @@ class Judge:
         return []
 
     def _cause(self, problem: Problem, stage: str) -> str:
-        if problem.check == "assertion":
-            return self.case.name.partition("-")[0]
         topic = self.case.name.partition(".")[0]
+        if problem.check == "assertion":
+            # Words alone name one defect wherever it shows. Figures do not, so the topic narrows those down.
+            words = without_figures(problem.message)
+            return words if words == problem.message else f"{topic}: {words.partition(': ')[0]}"
         return f"{topic}: wrong {problem.check}, from {STAGES.get(stage, stage)} on"
 
     def _add_events(self, result: CellResult, trial: Trial) -> None:

@@ -11,6 +11,7 @@ from torchconform.catalog import Case, load_module
 from torchconform.control import CONTROLS
 from torchconform.judge import COMPILER_CHECKS, SECOND_ROUND
 from torchconform.loading import load_subject, subject_attribute
+from torchconform.modes import OTHER_COMPILERS
 from torchconform.quoting import Quotes
 from torchconform.reports.results import CellResult
 from torchconform.reports.text import one_line
@@ -35,8 +36,10 @@ def script(runner: "Runner", case: Case, result: CellResult) -> str:
         quotes.add(checks, "assert_close")
         quotes.add(checks, "rounding")
     breaks_on_purpose = case.settings.may_break or case.settings.counts_only
-    fullgraph = result.check in ("graph break", "") and not breaks_on_purpose
-    counts = result.check in COMPILER_CHECKS and not fullgraph and result.mode != "thunder"
+    by_dynamo = result.mode != "eager" and result.mode not in OTHER_COMPILERS
+    # Not fullgraph=True, under which Dynamo traces calls, such as .item(), that break the graph by default.
+    one_graph = by_dynamo and result.check in ("graph break", "") and not breaks_on_purpose
+    counts = by_dynamo and result.check in COMPILER_CHECKS and not one_graph
     twice = counts or result.message.startswith(SECOND_ROUND) or not result.failed
     needed = {
         "import torch": True,
@@ -60,7 +63,7 @@ def script(runner: "Runner", case: Case, result: CellResult) -> str:
         subject=subject,
         tolerance=load_subject(result.subject).tolerance,
         backend=repr("eager" if result.mode == "dynamo" else result.mode),
-        fullgraph=fullgraph,
+        one_graph=one_graph,
         budget=_budget(runner, case, result) if counts else None,
         timeout=runner.timeout,
         ranks=case.settings.ranks,

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torchconform import toolchain
 from torchconform.blame import first_wrong_call
 from torchconform.catalog import Case, Settings, cases_in
-from torchconform.control import CONTROLS, wrap
+from torchconform.control import CONTROLS, Wrapper
 from torchconform.isolation import Child, Died, isolated, on_ranks
 from torchconform.judge import Judge
 from torchconform.loading import installed_version, load_subject, one_line, try_subject
@@ -188,7 +188,7 @@ def _compile_something(mode: str) -> None:
     importlib.import_module("torch._dynamo")
     if compiler := compiler_for(mode):
         x = torch.ones(8, 32, requires_grad=True)
-        compiler(lambda x, w: F.linear(x, w).sin())(x, wrap(torch.ones(4, 32))).sum().backward()
+        compiler(lambda x, w: F.linear(x, w).sin())(x, Wrapper.wrap(torch.ones(4, 32))).sum().backward()
 
 
 def _join_process_group(rank: int, ranks: int, folder: Path, device: str) -> None:

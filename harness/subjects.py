@@ -63,7 +63,8 @@ def read_two_tensor(tensor: Any) -> torch.Tensor:
 def torchao_nf4(dense: torch.Tensor) -> torch.Tensor:
     from torchao.quantization.quantize_.workflows import to_nf4
 
-    return to_nf4(dense)
+    # Its default blocks take only multiples of 16,384 values.
+    return to_nf4(dense) if dense.numel() % 16384 == 0 else to_nf4(dense, 16, 4)
 
 
 def read_torchao_nf4(tensor: Any) -> torch.Tensor:

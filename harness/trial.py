@@ -50,6 +50,7 @@ class Trial:
     first_graphs: int = 0
     graphs: int = 0
     finished: bool = False
+    used_subject: bool = True
     note: str = ""
 
 
@@ -72,7 +73,6 @@ def run_trial(
                 case.run(cell)
                 cell = Cell(*setup, twin=cell, compiler=compiler)
                 case.run(cell)
-                assert cell.used_subject, "the case never built the subject, so it checked nothing"
             except (Exception, SystemExit) as error:
                 raised.append(problem_from(error, case.path))
             found = [Problem("wrong", check, message, step) for step, check, message in cell.mismatches]
@@ -87,7 +87,7 @@ def run_trial(
             if raised:
                 break
         else:
-            trial.finished = True
+            trial.finished, trial.used_subject = True, cell.used_subject
     trial.note = "pinning was emulated" if pinning.EMULATIONS else ""
     return trial
 
@@ -105,7 +105,7 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
         root = inner
     frames = traceback.extract_tb(root.__traceback__) or frames
     raiser = Path(frames[-1].filename)
-    said = next(iter(str(root).strip().splitlines()), "")[:500]
+    said = re.sub(r"\x1b\[\d+m", "", str(root).strip().partition("\n")[0])[:500]
     rules = (
         case_file,
         built_in_folder(),
@@ -129,7 +129,9 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
         cause = f"{name} at {short_location(own[-1].filename, own[-1].lineno)}"
     else:
         cause = f"{name}: {without_figures(said)}"
-    return Problem("error", f"raised {name}", f"{name}: {said}", place, frames[-1].name, cause, text)
+    # Where the stack runs out is chance.
+    origin = "" if isinstance(root, RecursionError) else frames[-1].name
+    return Problem("error", f"raised {name}", f"{name}: {said}", place, origin, cause, text)
 
 
 def without_figures(text: str) -> str:

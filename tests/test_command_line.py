@@ -125,7 +125,7 @@ def test_known_failures_from_accept_to_fix(tmp_path):
     assert "STALE" in done.stdout
 
 
-def test_the_plugin_runs_beside_a_users_tests_and_on_a_worker_elsewhere(tmp_path):
+def test_own_cases_run_beside_ordinary_tests(tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "test_plain.py").write_text("def test_arithmetic():\n    assert 1 + 1 == 2\n")
     own = """
@@ -138,12 +138,23 @@ def test_the_plugin_runs_beside_a_users_tests_and_on_a_worker_elsewhere(tmp_path
     """
     (tmp_path / "tests" / "test_mine.py").write_text(textwrap.dedent(own))
     plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--mode=eager", "--dtype=float32"]
-    done = python(*plugin, tmp_path / "tests", "--dist=load", "--tx=popen//chdir=elsewhere", cwd=tmp_path)
+    done = python(*plugin, "tests", cwd=tmp_path)
     assert "1 failed, 2 passed" in done.stdout
     assert outcomes(tmp_path / "conformance-report") == {
         "nf4/mine.doubles/float32/cpu/eager": "pass",
         "nf4/mine.checks_nothing/float32/cpu/eager": "wrong",
     }
+
+
+def test_results_come_back_from_a_worker_that_has_no_file_of_ours(tmp_path):
+    (tmp_path / "known.toml").write_text(
+        '[[known]]\ncells = "*/linear.bias/*"\noutcome = "wrong"\nreason = "stale"'
+    )
+    plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--pyargs", "torchconform.cases", *ONE_CELL]
+    remote = ["--case=linear.bias", "--expect=known.toml", "--dist=load", "--tx=popen//chdir=elsewhere"]
+    assert "1 failed, 1 passed" in python(*plugin, *remote, cwd=tmp_path).stdout
+    assert [cell.expected for cell in load_results(tmp_path / "conformance-report").cells] == [True, False]
+    assert not list((tmp_path / "elsewhere").rglob("*.json"))
 
 
 def test_installing_loads_no_plugin_and_importing_loads_no_torch(tmp_path):

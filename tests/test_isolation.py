@@ -75,7 +75,7 @@ def test_ctrl_c_leaves_a_report_and_no_process(tmp_path, workers):
         while not (tmp_path / "hanging").exists():
             assert run.poll() is None
             time.sleep(0.1)
-        assert b"." in run.stdout.read(1)
+        assert b"." in iter(lambda: run.stdout.read(1), b"")
         os.killpg(run.pid, signal.SIGINT)
         run.communicate(timeout=60)
     assert run.returncode == 130

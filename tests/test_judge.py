@@ -9,7 +9,7 @@ from torchconform.observer import Events
 from torchconform.reports.results import CellId, CompilerEvent
 from torchconform.trial import Problem, Trial
 
-PLAIN, WRAPPER = CONTROLS
+PLAIN, WRAPPER, _ = CONTROLS
 VALUES = Problem("wrong", "values of the result", "they differ", 0)
 GRADIENT = Problem("wrong", "values of the gradient", "it differs", 1)
 REFUSAL = Problem("unsupported", "refusal", "NotImplementedError: no", 7)

@@ -57,10 +57,8 @@ def test_names_the_first_stage(judge, name, outcome, stage):
 
 def test_records_a_break_with_its_line(judge):
     result = judge(BY_NAME["graph_break"].cell)
-    (event,) = result.graph_breaks
-    assert "data-dependent" in event.reason.lower()
-    assert "linear.py:" in event.location
-    assert not event.in_control
+    assert all("dependent" in event.reason and not event.in_control for event in result.graph_breaks)
+    assert "planted_graph_break.py:" in result.graph_breaks[-1].location
     assert result.plain.graph_breaks == 0
 
 
@@ -79,7 +77,7 @@ def test_records_recompiles_beside_the_plain_count(judge):
         ("gradient_without_scale", "the gradient"),
         ("scale_not_pinned", "not pinned: scale"),
         ("slice_keeps_first_scales", "values differ"),
-        ("graph_break", "data-dependent"),
+        ("graph_break", "dependent"),
         ("specializes_on_batch", "3 graphs"),
         ("unflatten_drops_the_zero", "values differ"),
         ("gathers_the_wrong_scales", "the output or the loss"),

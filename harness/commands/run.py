@@ -30,6 +30,8 @@ class _Command:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.recorder = session.config.pluginmanager.get_plugin("torchconform-recorder")
         self.recorder.prints_usage_error = False
+        if distributor := session.config.pluginmanager.get_plugin("terminaldistreporter"):
+            distributor.ensure_show_status = lambda: None
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,7 +1,6 @@
 """Drawing valid programs with hypothesis. Plain tensors of zeros tell which calls are valid, and their shapes."""
 
 import copy
-import pickle
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,7 +83,13 @@ class Picker:
         known = len(self._pool)
         try:
             expression = OPS[op].source(self)
-            names = {"torch": torch, "F": F, "copy": copy, "pickle": pickle, "reloaded": copy.deepcopy}
+            names = {
+                "torch": torch,
+                "F": F,
+                "copy": copy,
+                "unpickled": copy.deepcopy,
+                "reloaded": copy.deepcopy,
+            }
             value = eval(expression, names, self._values)
             if not value.numel():
                 raise NothingFits

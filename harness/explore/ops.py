@@ -103,7 +103,7 @@ def move(pick: Picker) -> str:
 @op("exact", compiled=False)
 def store(pick: Picker) -> str:
     t = pick.tensor()
-    return pick.one(f"reloaded({t})", f"copy.deepcopy({t})", f"pickle.loads(pickle.dumps({t}))")
+    return pick.one(f"reloaded({t})", f"copy.deepcopy({t})", f"unpickled({t})")
 
 
 @op("rounded")

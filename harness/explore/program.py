@@ -8,12 +8,11 @@ from torchconform.explore.ops import OPS
 
 IMPORTS = """\
 import copy
-import pickle
 
 import torch
 import torch.nn.functional as F
 
-from torchconform.cases.serialize import reloaded
+from torchconform.cases.serialize import reloaded, unpickled
 from torchconform.explore.pool import Pool
 """
 RULE = "After each step, every tensor agrees with its dense twin."

@@ -125,7 +125,7 @@ class Search:
                 result,
                 case=f"explore.{ops}" + (f"-{earlier + 1}" if earlier else ""),
                 message=f"{result.message}\nProgram: {steps}",
-                cause=f"{ops}: {symptom.words}" if result.cause == "explore.program" else result.cause,
+                cause=result.cause.replace("explore: ", f"{ops}: ", 1),
             )
         return verdict.outcome
 
@@ -134,7 +134,7 @@ class Search:
             candidates = list(dict.fromkeys(program.shorter()))
             valid = isolated(
                 lambda: [c for c in candidates if self._glance(c, "dense").outcome == "pass"], 600
-            )  # noqa: B023
+            )
             alike = (c for c, seen in zip(valid, self._symptoms(valid), strict=True) if seen == symptom)
             if (shorter := next(alike, None)) is None:
                 return program

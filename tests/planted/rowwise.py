@@ -131,10 +131,20 @@ def dispatch(func, w, *args, **kwargs):
         return Rowwise(w.codes.view(-1), w.scale, w.dtype)
     if func is aten.view.default and len(args[0]) == 2 and args[0][0] == len(w.scale):
         return Rowwise(w.codes.view(args[0]), w.scale, w.dtype)
-    if func is aten.as_strided.default and (tuple(args[0]), tuple(args[1])) == (w.shape, w.stride()):
-        if args[2:] in ((), (w.storage_offset(),)):
-            return Rowwise(w.codes, w.scale, w.dtype)
+    if func is aten.as_strided.default:
+        return as_strided(w, *args)
     raise NotImplementedError(str(func))
+
+
+def as_strided(w, size, stride, offset=None):
+    """Whole rows, as a matrix or flat."""
+    columns = w.codes.numel() // max(len(w.scale), 1)
+    offset = w.storage_offset() if offset is None else offset
+    rows, step = (size[0], stride[0] // columns) if len(size) == 2 else (size[0] // columns, 1)
+    if size[-1] % columns or offset % columns or stride[-1] != 1:
+        raise NotImplementedError("a view that splits rows")
+    scale = w.scale.as_strided((rows, 1), (step, 1), offset // columns)
+    return Rowwise(w.codes.as_strided(size, stride, offset), scale, w.dtype)
 
 
 def copy(target, source):
