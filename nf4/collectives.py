@@ -41,7 +41,7 @@ def _compact(tensor: Tensor) -> Piece:
     """A copy in storage of just its size."""
     if not (isinstance(tensor, NF4Tensor) and tensor.is_contiguous()):
         raise NotImplementedError("scatter takes only contiguous NF4Tensors, or only plain tensors.")
-    return Piece(tensor.packed, int(tensor.storage_offset()), tensor.numel()).copy()
+    return tensor.piece.copy()
 
 
 def _wait(work: Any) -> None:

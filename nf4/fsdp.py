@@ -6,7 +6,6 @@ through a group, both sides hold that group's scales. Joining the shards is then
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -83,7 +82,6 @@ def _same_scales(target: Packed, at: int, piece: Piece) -> bool:
     return scales(target, at) == scales(piece.packed, piece.start)
 
 
-@dataclass(eq=False)
 class LoadTarget(Packed):
     """The storage of a tensor that a distributed checkpoint is about to overwrite, a saved shard at a time.
 
@@ -91,21 +89,15 @@ class LoadTarget(Packed):
     back until they cover the tensor.
     """
 
-    start: int = 0
-    count: int = 0
-
-    @staticmethod
-    def of(packed: Packed, start: int, count: int) -> "LoadTarget":
-        packed.blank = False
-        return LoadTarget(
-            *packed.tensors, packed.grid, packed.odd, arrived=packed.arrived, start=start, count=count
-        )
+    def __init__(self, whole: Piece) -> None:
+        super().__init__(*whole.packed.tensors, whole.packed.grid, whole.packed.odd)
+        self.whole = whole
 
     def receive(self, at: int, piece: Piece) -> None:
-        if any(
-            at < place + other.length and place < at + piece.length for place, other in self.arrived.items()
-        ):
-            self.arrived.clear()  # Left by a load that failed.
-        self.arrived[at] = piece
-        if sum(other.length for other in self.arrived.values()) == self.count:
-            join(self, self.start, [self.arrived.pop(place) for place in sorted(self.arrived)])
+        packed = self.whole.packed
+        arrived, packed.blank = packed.arrived, False
+        if any(at < start + other.length and start < at + piece.length for start, other in arrived.items()):
+            arrived.clear()  # Left by a load that failed.
+        arrived[at] = piece
+        if sum(other.length for other in arrived.values()) == self.whole.length:
+            join(packed, self.whole.start, [arrived.pop(start) for start in sorted(arrived)])

@@ -26,7 +26,7 @@ def as_piece(tensor: NF4Tensor) -> Piece | None:
     """The run of storage that `tensor` covers, unless it has gaps or repeats."""
     if not (tensor.is_contiguous() or same_order(tensor, torch.empty_like(stand_in(tensor)))):
         return None
-    return Piece(tensor.packed, int(tensor.storage_offset()), tensor.numel())
+    return tensor.piece
 
 
 def span(size: Sequence[int], stride: Sequence[int]) -> int:

@@ -56,10 +56,9 @@ def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
     (pytorch/ao#544). `torch.compiler.disable` does the same job, but costs eager users a second to import.
     """
 
-    @functools.wraps(function)
     def hidden(*args: P.args, **kwargs: P.kwargs) -> R:
         return function(*args, **kwargs)
 
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(hidden.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return hidden
+    return functools.wraps(function)(hidden)

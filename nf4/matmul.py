@@ -104,9 +104,7 @@ def _is_fusable(x: Tensor, weight: NF4Tensor) -> bool:
         return False
     rows = weight if weight.is_contiguous() else weight.t()
     size = weight.packed.grid.block_size
-    aligned = (
-        size % 16 == rows.shape[1] % size == weight.packed.grid.at(rows.storage_offset()).phase % size == 0
-    )
+    aligned = size % 16 == rows.shape[1] % size == weight.piece.grid.phase % size == 0
     return x.shape[0] == 1 and rows.is_contiguous() and aligned and rows.numel() > 0
 
 

@@ -15,7 +15,7 @@ from torchconform.nf4.internals import (
     tree_leaves,
     tree_map_only,
 )
-from torchconform.nf4.storage import Grid, Packed, Piece
+from torchconform.nf4.storage import Grid, Packed
 from torchconform.nf4.tensor import NF4Tensor, implements
 
 aten = torch.ops.aten
@@ -86,15 +86,16 @@ def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     like = _layout_of_copy(tensor, options)
     if not _stays_packed(tensor, like):
         return op(dense(tensor), **options)
-    packed, start, length = tensor.packed, int(tensor.storage_offset()), tensor.numel()
-    # A short shard keeps its padding, so that all ranks still send as many bytes.
-    if start != 0 or length not in (packed.length, packed.padding_from):
-        packed = Piece(packed, start, length).copy().packed
     placement = {
         name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)
     }
     if placement.get("device") == tensor.device:
         del placement["device"]  # Inductor turns a move to the same device into no copy at all.
+    packed, piece = tensor.packed, tensor.piece
+    # An offloaded shard keeps its padding on the way back, so that all ranks still send as many bytes.
+    keeps_padding = "device" in placement and piece.length == packed.padding_from
+    if piece.start != 0 or not (piece.length == packed.length or keeps_padding):
+        packed = piece.copy().packed
     return tensor.over(
         packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride()
     )
@@ -109,7 +110,7 @@ def zeros_like(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     like = _layout_of_copy(tensor, options)
     if not _stays_packed(tensor, like):
         return _plain_zeros(tensor, like, options)
-    return _zeros(tensor, like, tensor.packed.grid.at(tensor.storage_offset()), options)
+    return _zeros(tensor, like, tensor.piece.grid, options)
 
 
 @implements(aten.new_empty.default, aten.new_zeros.default)
@@ -157,8 +158,7 @@ def _plain_zeros(tensor: NF4Tensor, like: Tensor, options: dict[str, Any]) -> Te
 
 @implements(aten._pin_memory.default)
 def pin_memory(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> NF4Tensor:
-    packed = tensor.packed.map(lambda inner: op(inner, *args, **kwargs))
-    return tensor.over(packed, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+    return tensor.with_storage(tensor.packed.map(lambda inner: op(inner, *args, **kwargs)))
 
 
 @implements(aten.is_pinned.default)

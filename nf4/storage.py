@@ -90,37 +90,28 @@ class Packed:
     def quantize(values: Tensor, grid: Grid) -> "Packed":
         """Pack a 1-D tensor."""
         length, size = values.numel(), grid.block_size
-        if length == 0:
-            return Packed.zeros(0, grid, values.device)
-        lead, blocks = grid.halves(0, length).start, grid.blocks(0, length)
-        tiles = _tiles(blocks.stop, size, values)
+        code_count, blocks, groups = grid.inner_sizes(length)
+        skipped, lead = grid.phase // size, grid.phase % size
+        tiles = _tiles(blocks, size, values)
 
         def rows(tile: slice) -> Tensor:
+            """These blocks, one to a row, with zeros where they reach outside `values`."""
             start, stop = tile.start * size - lead, tile.stop * size - lead
-            inside = values[max(start, 0) : stop]
-            before = max(-start, 0)
-            return _pad(inside, before, stop - start - before - inside.numel()).reshape(-1, size)
+            inside, before = values[max(start, 0) : stop], max(-start, 0)
+            return F.pad(inside, (before, stop - start - before - inside.numel())).view(-1, size)
 
         largest = torch.cat([rows(tile).float().abs().amax(dim=1) for tile in tiles])
-        skipped, groups = grid.phase // size, grid.groups(0, length).stop
         finite = largest.nan_to_num(nan=0.0, posinf=0.0)
-        finite = _pad(finite, skipped, groups * grid.blocks_per_group - skipped - blocks.stop)
+        finite = F.pad(finite, (skipped, groups * grid.blocks_per_group - skipped - blocks))
         group_scales = finite.view(groups, grid.blocks_per_group).amax(dim=1)
 
-        per_block = grid.per_block(group_scales, blocks)
+        per_block = grid.per_block(group_scales, slice(0, blocks))
         scale_codes = codec.encode_scales(largest, per_block)
         # Values are rounded against the scale that will be read back, so that its error does not add.
         scales = codec.decode_scales(scale_codes, per_block)
         codes = torch.cat([codec.encode_values(rows(tile), scales[tile]).flatten() for tile in tiles])
-
-        sizes = grid.inner_sizes(length)
-        return Packed(
-            F.pad(codes, (0, sizes[0] - codes.numel()), value=codec.TWO_ZEROS),
-            F.pad(scale_codes, (0, sizes[1] - blocks.stop)),
-            F.pad(group_scales, (0, sizes[2] - groups)),
-            grid,
-            odd=_is_odd(length),
-        )
+        codes = F.pad(codes, (0, code_count - codes.numel()), value=codec.TWO_ZEROS)
+        return Packed(codes, scale_codes, group_scales, grid, odd=_is_odd(length))
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -155,12 +146,19 @@ class Packed:
                 values[tile] = codec.decode_values(codes[tile], scales[tile])
         return values.view(-1).narrow(0, (self.grid.phase + start) % size, stop - start)
 
+    def overwrite(self, source: "Packed") -> None:
+        for old, new in zip(self.tensors, source.tensors, strict=True):
+            old.copy_(new)
+
     def splice(self, at: int, piece: "Piece") -> None:
         """Copy the codes and scales of `piece`, which must have the grid of this place.
 
         Other values that share a group with the piece keep their codes, but get its scales.
         """
         source = piece.packed
+        if piece.length == self.length == source.length:
+            self.overwrite(source)
+            return
         here, there = (at, at + piece.length), (piece.start, piece.start + piece.length)
         self.group_scales[self.grid.groups(*here)] = source.group_scales[source.grid.groups(*there)]
         self.scale_codes[self.grid.blocks(*here)] = source.scale_codes[source.grid.blocks(*there)]
@@ -208,11 +206,6 @@ def _covering(span: slice, unit: int) -> slice:
 
 def _is_odd(length: int) -> bool:
     return True if length % 2 else False  # noqa: SIM210  (Dynamo keeps bool() of a symbol symbolic)
-
-
-def _pad(values: Tensor, before: int, after: int) -> Tensor:
-    """`F.pad`, without its copy where eager code has nothing to add."""
-    return F.pad(values, (before, after)) if is_traced(values) or before or after else values
 
 
 def _tiles(blocks: int, block_size: int, like: Tensor) -> list[slice]:

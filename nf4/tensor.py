@@ -16,6 +16,7 @@ from torchconform.nf4.internals import TRACING_TYPES, Op, hide_from_dynamo, is_t
 from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed, Piece
 
 Handler = Callable[..., Any]
+Offset = int | torch.SymInt
 
 # What each operator does, called as handler(op, *args, **kwargs). The key None serves all the rest.
 HANDLERS: dict[Op | None, Handler] = {}
@@ -74,16 +75,29 @@ class NF4Tensor(Tensor):
 
     @classmethod
     def over(
-        cls, packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int = 0
+        cls,
+        packed: Packed,
+        dtype: torch.dtype,
+        size: Sequence[int],
+        stride: Sequence[int],
+        offset: Offset = 0,
     ) -> "NF4Tensor":
         """A tensor that shares `packed`."""
         self = cls(*packed.tensors, describe(packed, dtype, offset), size, stride)
         self.packed = packed
         return self
 
+    def with_storage(self, packed: Packed) -> "NF4Tensor":
+        return self.over(packed, self.dtype, self.shape, self.stride(), self.storage_offset())
+
     codes = property(lambda self: self.packed.codes)
     scale_codes = property(lambda self: self.packed.scale_codes)
     group_scales = property(lambda self: self.packed.group_scales)
+
+    @property
+    def piece(self) -> Piece:
+        """The run of storage that this tensor covers, provided that it has no gaps or repeats."""
+        return Piece(self.packed, int(self.storage_offset()), self.numel())
 
     def dequantize(self) -> Tensor:
         """The values as a new plain tensor of the same dtype. Gradients pass straight through."""
@@ -139,8 +153,7 @@ class NF4Tensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "NF4Tensor":
         if not self.is_leaf:
             raise RuntimeError("Only graph leaves support deepcopy.")
-        packed = copy.deepcopy(self.packed, memo)
-        new = self.over(packed, self.dtype, self.shape, self.stride(), self.storage_offset())
+        new = self.with_storage(copy.deepcopy(self.packed, memo))
         new.requires_grad_(self.requires_grad).grad = copy.deepcopy(self.grad, memo)
         vars(new).update(copy.deepcopy(vars(self), memo))
         return new
@@ -162,7 +175,7 @@ class NF4Tensor(Tensor):
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Packed]:
         # The form with five arguments accepts only dense shapes when the shards are uneven.
-        return fsdp.outgoing(Piece(self.packed, self.storage_offset(), self.numel())), self.packed
+        return fsdp.outgoing(self.piece), self.packed
 
     def fsdp_post_all_gather(
         self, gathered: Sequence[Tensor], shard: Packed, dtype: torch.dtype, *, out: "NF4Tensor | None" = None
@@ -174,11 +187,10 @@ class NF4Tensor(Tensor):
         return self.over(whole, dtype, (whole.length,), (1,)), whole.tensors
 
     def __get_tensor_shard__(self, index: Any) -> "NF4Tensor":
-        target = fsdp.LoadTarget.of(self.packed, self.storage_offset(), self.numel())
-        return self.over(target, self.dtype, self.shape, self.stride(), self.storage_offset())
+        return self.with_storage(fsdp.LoadTarget(self.piece))
 
 
-def describe(packed: Packed, dtype: torch.dtype, offset: int) -> Metadata:
+def describe(packed: Packed, dtype: torch.dtype, offset: Offset) -> Metadata:
     # int() makes the compiler guard on a symbolic offset, which metadata could not keep up to date.
     grid = packed.grid
     return Metadata(dtype, grid.block_size, grid.blocks_per_group, grid.phase, packed.odd, int(offset))

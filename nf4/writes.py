@@ -23,8 +23,7 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
         return op(target, dense(source), non_blocking)
     if isinstance(source, NF4Tensor) and is_graph_epilogue(target.codes):
         # `source` is the new value of a graph's input. Only a copy_ of whole inner tensors is allowed here.
-        for old, new in zip(target.packed.tensors, source.packed.tensors, strict=True):
-            old.copy_(new)
+        target.packed.overwrite(source.packed)
         return target
     torch.empty(source.shape, device="meta").expand(target.shape)  # Raises unless the shapes broadcast.
     if target.numel() == 0 or target is source:
@@ -42,9 +41,7 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
         piece = None
     if piece and place.packed.blank and place.start == 0:
         _adopt_grid(place, piece)
-    loading = isinstance(place.packed, LoadTarget)
-    if not loading:
-        _require_whole_groups(place)
+    _require_whole_groups(place.packed.whole if isinstance(place.packed, LoadTarget) else place)
 
     if not piece or piece.grid != place.grid:
         piece = Piece.quantize(_in_storage_order(source, target), place.grid)
