@@ -28,17 +28,13 @@ def test_bias_grad(cell: Cell) -> None:
 def test_batched(cell: Cell) -> None:
     """Gradients are right for a batched input: the bias's is summed over every leading dimension."""
     x, weight = cell.dense(2, 4, 128, requires_grad=True), cell.subclass(256, 128)
-    cell.assert_matches_dense(
-        lambda x, w, b: F.linear(x, w, b), x, weight, cell.dense(256, requires_grad=True)
-    )
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, cell.dense(256, requires_grad=True))
 
 
 def test_vector(cell: Cell) -> None:
     """Gradients are right for an input with no batch dimension."""
     x, weight = cell.dense(128, requires_grad=True), cell.subclass(256, 128)
-    cell.assert_matches_dense(
-        lambda x, w, b: F.linear(x, w, b), x, weight, cell.dense(256, requires_grad=True)
-    )
+    cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, cell.dense(256, requires_grad=True))
 
 
 def test_matmul(cell: Cell) -> None:
@@ -120,9 +116,7 @@ def test_saved_bytes(cell: Cell) -> None:
     assert held, "nothing was seen to be kept for backward, though the gradient needs the weight"
     extra = sum(size for address, size in _storages(held).items() if address not in _storages([x, weight]))
     stored, dense = sum(_storages([weight]).values()), weight.numel() * weight.dtype.itemsize
-    assert extra < dense, (
-        f"{extra:,} bytes are kept for backward, beside a weight that is stored in {stored:,}"
-    )
+    assert extra < dense, f"{extra:,} bytes are kept for backward, beside a weight that is stored in {stored:,}"
     (output * cell.dense(8, 256)).sum().backward()
     cell.assert_agrees(x.grad, "the gradient")
 
@@ -157,9 +151,7 @@ def test_write_before_backward(cell: Cell) -> None:
         assert error_size < 0.5, "the gradient was computed from the new values, and nothing was raised"
 
 
-def _run_and_watch(
-    cell: Cell, x: torch.Tensor, weight: torch.Tensor
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def _run_and_watch(cell: Cell, x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
     saved = []
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -173,9 +165,7 @@ def _run_and_watch(
 def _attributes(node: Any) -> list[torch.Tensor]:
     """The tensors that custom autograd functions keep on their ctx, out of the hooks' sight."""
     own = [value for value in getattr(node, "__dict__", {}).values() if isinstance(value, torch.Tensor)]
-    return own + [
-        tensor for parent, _ in getattr(node, "next_functions", ()) for tensor in _attributes(parent)
-    ]
+    return own + [tensor for parent, _ in getattr(node, "next_functions", ()) for tensor in _attributes(parent)]
 
 
 def _storages(tensors: list[torch.Tensor]) -> dict[int, int]:

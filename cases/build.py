@@ -37,9 +37,7 @@ def test_resembles(cell: Cell) -> None:
     source = cell.dense(256, 128)
     values, source = cell.read(cell.build(source)).double(), source.double()
     error = relative_error(values, source)
-    assert error <= cell.subject.max_error, (
-        f"the relative error is {error:.2g}; {cell.subject.max_error} is allowed"
-    )
+    assert error <= cell.subject.max_error, f"the relative error is {error:.2g}; {cell.subject.max_error} is allowed"
     # The best possible quantizer shrinks its values by the square of its error.
     slope = float((values * source).sum() / source.square().sum())
     assert abs(slope - 1) <= 0.02 + 2 * error**2, f"the values come back {slope:.3f} times as large"

@@ -90,7 +90,7 @@ def test_export(cell: Cell) -> None:
     """An exported module computes the same, before and after its subclasses are unrolled."""
     layer, x = linear_with(cell.subclass(256, 128)), cell.dense(8, 128)
     if cell.is_twin:
-        forms = [layer, layer]
+        forms: list[torch.nn.Module] = [layer, layer]
     else:
         # A refusal shows as itself here, and in many forms inside export.
         layer(x)

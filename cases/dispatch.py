@@ -20,9 +20,7 @@ class Stranger(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, values: torch.Tensor) -> "Stranger":
-        self = torch.Tensor._make_wrapper_subclass(
-            cls, values.shape, dtype=values.dtype, device=values.device
-        )
+        self = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device=values.device)
         self.values_held = values
         return self
 
@@ -64,9 +62,7 @@ def test_negative_bit(cell: Cell) -> None:
 @eager_only
 def test_conjugate_bit(cell: Cell) -> None:
     """A real weight is its own conjugate (pytorch/pytorch#162964)."""
-    cell.assert_matches_dense(
-        lambda w: (w.conj(), w.resolve_conj(), w.resolve_neg()), cell.subclass(256, 128)
-    )
+    cell.assert_matches_dense(lambda w: (w.conj(), w.resolve_conj(), w.resolve_neg()), cell.subclass(256, 128))
 
 
 @settings(may_break=True)
@@ -103,7 +99,8 @@ def test_built_under_a_skipped_frame(cell: Cell) -> None:
 
     Put torch.compiler.disable on __new__, so that Dynamo does not compile it as a frame of its own.
     """
-    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    x = cell.dense(8, 128)
+    weight: Any = cell.subclass(256, 128)
     parts: tuple[Any, ...] = (weight,)
     rebuild = _clone_uncompiled
     if hasattr(weight, "__tensor_flatten__"):

@@ -23,6 +23,10 @@ def _flatten(tensor: Any) -> tuple[list[str], Any]:
     return tensor.__tensor_flatten__() if hasattr(tensor, "__tensor_flatten__") else ([], None)
 
 
+def _unflatten(like: Any, inner: dict[str, Any], metadata: Any) -> Any:
+    return type(like).__tensor_unflatten__(inner, metadata, like.shape, like.stride())
+
+
 @eager_only
 @each(SOURCES)
 def test_round_trip(cell: Cell, source: Callable[..., Any]) -> None:
@@ -34,9 +38,7 @@ def test_round_trip(cell: Cell, source: Callable[..., Any]) -> None:
     weight = source(cell, cell.subclass(256, 128))
     names, metadata = _flatten(weight)
     inner = {name: getattr(weight, name) for name in names}
-    rebuilt = (
-        type(weight).__tensor_unflatten__(inner, metadata, weight.shape, weight.stride()) if names else weight
-    )
+    rebuilt = _unflatten(weight, inner, metadata) if names else weight
     assert_same_type(rebuilt, weight, "the rebuilt tensor")
     cell.assert_agrees([weight, rebuilt], "the rebuilt tensor")
     assert rebuilt.stride() == weight.stride(), f"it has strides {rebuilt.stride()}, not {weight.stride()}"
@@ -52,12 +54,8 @@ def test_lists_every_tensor(cell: Cell) -> None:
     first, second = cell.subclass(256, 128), cell.subclass(256, 128, std=3)
     names, metadata = _flatten(first)
     inner = {name: getattr(second, name) for name in names}
-    rebuilt = (
-        type(first).__tensor_unflatten__(inner, metadata, first.shape, first.stride()) if names else second
-    )
-    cell.assert_agrees(
-        rebuilt, "a weight rebuilt from its inner tensors and another weight's metadata", exact=True
-    )
+    rebuilt = _unflatten(first, inner, metadata) if names else second
+    cell.assert_agrees(rebuilt, "a weight rebuilt from its inner tensors and another weight's metadata", exact=True)
 
 
 @eager_only
@@ -86,11 +84,7 @@ def test_metadata_hashes(cell: Cell) -> None:
 def _objects(metadata: Any) -> list[Any]:
     if isinstance(metadata, dict):
         metadata = list(metadata.values())
-    return (
-        [part for item in metadata for part in _objects(item)]
-        if isinstance(metadata, list | tuple)
-        else [metadata]
-    )
+    return [part for item in metadata for part in _objects(item)] if isinstance(metadata, list | tuple) else [metadata]
 
 
 @eager_only

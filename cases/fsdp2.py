@@ -12,7 +12,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from torchconform import Cell, each, settings
 from torchconform.cases._models import LoraLinear, transformer
@@ -55,7 +54,7 @@ def _require_hooks(weight: torch.Tensor) -> None:
 
 
 def _whole(cell: Cell, tensor: Any) -> Any:
-    return tensor.to(cell.device).full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.to(cell.device).full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | None = None) -> None:
@@ -162,9 +161,7 @@ def test_share(cell: Cell) -> None:
     if cell.is_twin:
         return
     shard = _shard(cell, layer).weight.to_local()
-    assert _bytes(shard) <= 0.6 * stored, (
-        f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
-    )
+    assert _bytes(shard) <= 0.6 * stored, f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
     with torch.profiler.profile(record_shapes=True) as profile:
         layer.unshard()  # type: ignore[operator]
     (gather,) = [event for event in profile.events() if event.name.startswith("c10d::")]

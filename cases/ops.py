@@ -45,9 +45,7 @@ def test_lookup(cell: Cell, lookup: Callable[..., Any]) -> None:
 
     Look up their scales with them.
     """
-    cell.assert_matches_dense(
-        lookup, cell.subclass(256, 128), torch.tensor([5, 0, 127, 5], device=cell.device)
-    )
+    cell.assert_matches_dense(lookup, cell.subclass(256, 128), torch.tensor([5, 0, 127, 5], device=cell.device))
 
 
 def test_two_instances(cell: Cell) -> None:
@@ -62,9 +60,7 @@ def test_equal(cell: Cell) -> None:
     source = cell.dense(256, 128)
     weight = cell.build(source)
     cell.assert_agrees(torch.equal(weight, weight), "torch.equal(w, w)")
-    cell.assert_agrees(
-        torch.equal(weight, cell.build(2 * source)), "torch.equal with a weight twice as large"
-    )
+    cell.assert_agrees(torch.equal(weight, cell.build(2 * source)), "torch.equal with a weight twice as large")
 
 
 @eager_only

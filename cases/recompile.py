@@ -106,9 +106,7 @@ def test_weight_marked_dynamic(cell: Cell) -> None:
 
 def test_dynamic_true(cell: Cell) -> None:
     """With dynamic=True, changing every size costs no more graphs than with plain weights."""
-    calls = [
-        (cell.dense(b, 128), cell.subclass(rows, 128)) for b, rows in zip(BATCHES, WEIGHT_ROWS, strict=True)
-    ]
+    calls = [(cell.dense(b, 128), cell.subclass(rows, 128)) for b, rows in zip(BATCHES, WEIGHT_ROWS, strict=True)]
     _check_calls(cell, cell.compile(_linear, dynamic=True), calls)
 
 
@@ -132,6 +130,4 @@ def test_limit(cell: Cell) -> None:
     """Past the recompile limit the function runs uncompiled, and stays right."""
     weight = cell.subclass(256, 128)
     with torch._dynamo.config.patch(recompile_limit=1):
-        _check_calls(
-            cell, cell.compile(_linear, dynamic=False), [(cell.dense(b, 128), weight) for b in (8, 5, 8)]
-        )
+        _check_calls(cell, cell.compile(_linear, dynamic=False), [(cell.dense(b, 128), weight) for b in (8, 5, 8)])

@@ -32,13 +32,9 @@ def test_graphs(cell: Cell) -> None:
         return
     forward, backward = _graphs(F.linear, x, weight)
     taken, given = len(forward.graph.find_nodes(op="placeholder")), 1 + len(inner_tensors(weight))
-    assert taken == given, (
-        f"the forward graph takes {taken} tensors, and the input and the weight hold {given}"
-    )
+    assert taken == given, f"the forward graph takes {taken} tensors, and the input and the weight hold {given}"
     for name, graph in (("forward", forward), ("backward", backward)):
-        wrapped = [
-            node.name for node in graph.graph.nodes if hasattr(node.meta.get("val"), "__tensor_flatten__")
-        ]
+        wrapped = [node.name for node in graph.graph.nodes if hasattr(node.meta.get("val"), "__tensor_flatten__")]
         assert not wrapped, f"the {name} graph still holds subclasses: {', '.join(wrapped)}"
         # Tables of codes are constants too, but are far smaller.
         largest = max((constant.numel() for constant in graph.buffers()), default=0)
@@ -66,9 +62,7 @@ def test_output(cell: Cell) -> None:
     _, rebuilt = cell.assert_matches_dense(lambda x, w: (F.linear(x, w), w.clone()), x, weight)
     eager: Any = weight.clone()
     assert_same_type(rebuilt, eager, "the output")
-    assert rebuilt.stride() == eager.stride(), (
-        f"it has strides {rebuilt.stride()}, and in eager {eager.stride()}"
-    )
+    assert rebuilt.stride() == eager.stride(), f"it has strides {rebuilt.stride()}, and in eager {eager.stride()}"
     if hasattr(eager, "__tensor_flatten__"):
         ours, theirs = rebuilt.__tensor_flatten__(), eager.__tensor_flatten__()
         assert ours == theirs, f"it flattens to {ours}, and in eager to {theirs}"
@@ -132,7 +126,5 @@ def test_beside_float8_training(cell: Cell) -> None:
     layer = convert_to_float8_training(layer, config=Float8LinearConfig(emulate=True))
     x, weight = cell.dense(16, 128, requires_grad=True), cell.subclass(256, 128)
     # Both see the same input, but a compiler may round a few values to the other neighbouring float8.
-    cell.assert_matches_dense(
-        lambda x, w, f8: (F.linear(x, w), f8(x)), x, weight, layer, through=torch.bfloat16
-    )
+    cell.assert_matches_dense(lambda x, w, f8: (F.linear(x, w), f8(x)), x, weight, layer, through=torch.bfloat16)
     cell.assert_agrees(layer.weight.grad, "the float8 layer's gradient", through=torch.bfloat16)

@@ -154,9 +154,7 @@ class Cell:
         self, ours: Any, theirs: Any, what: str, exact: bool, through: torch.dtype | None, depth: float
     ) -> tuple[str, str] | None:
         if not (isinstance(ours, Snapshot) and isinstance(theirs, Snapshot)):
-            ours, theirs = (
-                "a tensor" if isinstance(side, Snapshot) else repr(side) for side in (ours, theirs)
-            )
+            ours, theirs = ("a tensor" if isinstance(side, Snapshot) else repr(side) for side in (ours, theirs))
             return None if ours == theirs else (what, f"{what} is {ours}, and the dense twin's is {theirs}")
         for name, actual in ours.metadata.items():
             if actual != (expected := theirs.metadata[name]):
@@ -179,9 +177,7 @@ class Cell:
         }
         return Snapshot(metadata, None if tensor.is_meta else self.read(tensor), not is_plain(tensor))
 
-    def _random(
-        self, shape: tuple[int, ...], dtype: torch.dtype | None = None, std: float = 1
-    ) -> torch.Tensor:
+    def _random(self, shape: tuple[int, ...], dtype: torch.dtype | None = None, std: float = 1) -> torch.Tensor:
         # Seeding each draw keeps the two passes in step, whatever random numbers the subject uses.
         torch.default_generator.manual_seed(next(self._seeds))
         return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)

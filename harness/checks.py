@@ -73,9 +73,7 @@ def inner_tensors(tensor: Any, prefix: str = "") -> dict[str, torch.Tensor]:
 def assert_on_device(tensor: torch.Tensor, device: str) -> None:
     assert tensor.device.type == device, f"the result is on {tensor.device}, not on {device}"
     left = [name for name, inner in inner_tensors(tensor).items() if inner.device.type != device]
-    assert not left, (
-        f"the result claims to be on {device}, but these inner tensors are not: {', '.join(left)}"
-    )
+    assert not left, f"the result claims to be on {device}, but these inner tensors are not: {', '.join(left)}"
 
 
 def assert_pinned(tensor: torch.Tensor) -> None:
@@ -104,9 +102,7 @@ def assert_independent(cell: Cell, copy: torch.Tensor, source: torch.Tensor, wha
     assert_equal(cell.read(source), before, f"the source, after a write to {what}")
 
 
-def assert_is_linear(
-    cell: Cell, output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, what: str
-) -> None:
+def assert_is_linear(cell: Cell, output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, what: str) -> None:
     """The output was computed from the values that the weight has now."""
     expected = torch.nn.functional.linear(x.detach(), cell.read(weight))
     assert_close(cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what)

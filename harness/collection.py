@@ -54,9 +54,7 @@ class Worker:
             try:
                 chosen = self.selection.arrange(list(ours), self.cases, self.files)
                 self.digest = hashlib.sha256(repr(sorted(map(str, ours))).encode()).hexdigest()[:16]
-                items[:] = [item for item in items if not isinstance(item, CellItem)] + [
-                    ours[c] for c in chosen
-                ]
+                items[:] = [item for item in items if not isinstance(item, CellItem)] + [ours[c] for c in chosen]
             except UsageError as error:
                 self.usage_error = str(error)
         if self.usage_error:
@@ -95,9 +93,7 @@ class CellItem(pytest.Item):
         elif result.failed:
             pytest.fail(describe(result), pytrace=False)
         elif result.expected and not self.config.option.accept:
-            pytest.fail(
-                f"{self.cell} is listed as a known failure, but is now {result.outcome}", pytrace=False
-            )
+            pytest.fail(f"{self.cell} is listed as a known failure, but is now {result.outcome}", pytrace=False)
         elif result.outcome != "pass":
             pytest.skip(f"{result.outcome}: {result.message}")
 

@@ -75,7 +75,5 @@ PLAIN = "a plain tensor"
 CONTROLS = {
     PLAIN: BUILT_IN["dense"],
     "a minimal wrapper subclass": Subject(Wrapper.wrap, attrgetter("first"), trainable=True),
-    "a minimal wrapper with __torch_function__": Subject(
-        FunctionWrapper.wrap, attrgetter("first"), trainable=True
-    ),
+    "a minimal wrapper with __torch_function__": Subject(FunctionWrapper.wrap, attrgetter("first"), trainable=True),
 }

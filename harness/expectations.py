@@ -39,12 +39,7 @@ class Entry:
         name = str(cell.id)
         # A nightly counts as the release that it leads to.
         release = Version(torch_version).base_version
-        return (
-            cell.outcome != "not_run"
-            and among(self.cells)
-            and not among(self.exceptions)
-            and release in self.torch
-        )
+        return cell.outcome != "not_run" and among(self.cells) and not among(self.exceptions) and release in self.torch
 
     def describes(self, cell: CellResult) -> bool:
         return cell.outcome == self.outcome and _glob(cell.message, f"*{self.message}*")
@@ -87,13 +82,9 @@ def parse(text: str, path: Path) -> list[Entry]:
         raise UsageError(f"{path}: unknown key {next(iter(document))!r}; each entry begins with [[known]]")
     chunks = _HEADER.split(text)
     if not isinstance(tables, list) or len(tables) != len(chunks) - 1:
-        raise UsageError(
-            f"{path}: each entry must begin with a line [[known]], with two brackets on each side"
-        )
+        raise UsageError(f"{path}: each entry must begin with a line [[known]], with two brackets on each side")
     lines = itertools.accumulate(chunk.count("\n") for chunk in chunks)
-    return [
-        _entry(table, f"{path}, entry at line {line + 1}") for table, line in zip(tables, lines, strict=False)
-    ]
+    return [_entry(table, f"{path}, entry at line {line + 1}") for table, line in zip(tables, lines, strict=False)]
 
 
 def _entry(table: dict[str, Any], where: str) -> Entry:
@@ -112,15 +103,11 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
     cells, exceptions = (_as_list(table.get(key, [])) for key in ("cells", "except"))
     for pattern in cells + exceptions:
         if pattern != "".join(pattern.split()) or not (pattern.count("/") == 4 or "*" in pattern):
-            raise UsageError(
-                f"{where}: {pattern!r} matches no subject/case/dtype/device/mode; * matches any text"
-            )
+            raise UsageError(f"{where}: {pattern!r} matches no subject/case/dtype/device/mode; * matches any text")
     try:
         versions = SpecifierSet(table.get("torch", ""))
     except InvalidSpecifier as error:
-        raise UsageError(
-            f"{where}: torch {table['torch']!r} is not a range such as '>=2.12,<2.14'"
-        ) from error
+        raise UsageError(f"{where}: torch {table['torch']!r} is not a range such as '>=2.12,<2.14'") from error
     return Entry(cells, exceptions, table["outcome"], table.get("message", ""), table["reason"], versions)
 
 

@@ -68,9 +68,7 @@ class Child:
         output = output[start:][:6000] if start >= 0 else output[-6000:]
         if time.monotonic() >= self.deadline:
             raise Died("timeout", f"no result after {self.timeout:g} seconds", output)
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        )
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise Died("crash", f"the process {how}", output)
 
     def stop(self) -> int:

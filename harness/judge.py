@@ -41,9 +41,7 @@ class Judge:
                 result.message = SECOND_ROUND + result.message
             if result.failed:
                 result.stage, result.traceback = stage, verdict.traceback
-                about = (
-                    "as_strided" if "as_strided" in verdict.message and stage != "eager" else verdict.check
-                )
+                about = "as_strided" if "as_strided" in verdict.message and stage != "eager" else verdict.check
                 general = "" if self.case.settings.counts_only else _HINTS.get(about)
                 result.hint = general or self.case.hint
                 result.cause = verdict.cause or self._cause(verdict, stage)
@@ -70,9 +68,7 @@ class Judge:
                     return replace(problem, outcome="torch_limit", message=message), stage
         if problem.outcome == "unsupported":
             message = f"it works in eager mode, and is refused under compile: {problem.message}"
-            return replace(
-                problem, outcome="error", message=message, cause=without_figures(problem.message)
-            ), stage
+            return replace(problem, outcome="error", message=message, cause=without_figures(problem.message)), stage
         return problem, stage
 
     def _first_stage(self, problem: Problem) -> str:
@@ -86,9 +82,7 @@ class Judge:
         trial = self.run(who or self.cell.subject, mode)
         found = list(trial.problems)
         if not who and trial.finished and not trial.used_subject:
-            return [
-                Problem("wrong", "checked nothing", "the case never built the subject, so it checked nothing")
-            ]
+            return [Problem("wrong", "checked nothing", "the case never built the subject, so it checked nothing")]
         if mode == "eager":
             return found
         if any(problem.outcome == "unsupported" for problem in found):
@@ -112,9 +106,7 @@ class Judge:
             message = f"graph break at {event.location}: {event.reason}"
             place = _kind(event) if shared else (event.reason, event.location)
             cause = f"graph break: {without_figures(event.reason)}"
-            problems.append(
-                Problem("error" if refused else "wrong", "graph break", message, place, cause=cause)
-            )
+            problems.append(Problem("error" if refused else "wrong", "graph break", message, place, cause=cause))
         return problems
 
     def _control_breaks_too(self, event: CompilerEvent, trial: Trial, mode: str) -> bool:

@@ -48,9 +48,7 @@ def load_subject(name: str) -> Subject:
     if isinstance(found, Subject):
         return found
     if not callable(found):
-        raise UsageError(
-            f"the subject {name} is a {type(found).__name__}: it must be a function or a Subject"
-        )
+        raise UsageError(f"the subject {name} is a {type(found).__name__}: it must be a function or a Subject")
     return Subject(found)
 
 
@@ -58,12 +56,7 @@ def _forget_racy_bytecode(modules: set[str]) -> None:
     """Python trusts a .pyc whose source has the same size and second, so it would miss a quick second edit."""
     for name in modules:
         spec = vars(sys.modules[name]).get("__spec__")
-        if (
-            spec
-            and spec.cached
-            and Path(spec.origin).exists()
-            and time.time() - Path(spec.origin).stat().st_mtime < 2
-        ):
+        if spec and spec.cached and Path(spec.origin).exists() and time.time() - Path(spec.origin).stat().st_mtime < 2:
             Path(spec.cached).unlink(missing_ok=True)
 
 
@@ -76,16 +69,10 @@ def try_subject(name: str) -> tuple[str, str | None] | UsageError:
     failures = []
     try:
         subject = load_subject(name)
-        dtypes = [
-            dtype for dtype in DTYPES if subject.dtypes is None or getattr(torch, dtype) in subject.dtypes
-        ]
+        dtypes = [dtype for dtype in DTYPES if subject.dtypes is None or getattr(torch, dtype) in subject.dtypes]
         if not dtypes:
-            raise UsageError(
-                f"the dtypes of the subject {name} include none of torch.{', torch.'.join(DTYPES)}"
-            )
-        for device, dtype in itertools.product(
-            ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], dtypes
-        ):
+            raise UsageError(f"the dtypes of the subject {name} include none of torch.{', torch.'.join(DTYPES)}")
+        for device, dtype in itertools.product(["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"], dtypes):
             try:
                 tensor = subject.build(torch.randn(_SHAPE, dtype=getattr(torch, dtype), device=device))
             except (Exception, SystemExit) as error:
@@ -95,9 +82,7 @@ def try_subject(name: str) -> tuple[str, str | None] | UsageError:
                 return dtype, subject.package
     except UsageError as error:
         return UsageError(str(error))
-    return UsageError(
-        f"the subject {name} cannot be built from a tensor of shape {list(_SHAPE)}: {failures[0]}"
-    )
+    return UsageError(f"the subject {name} cannot be built from a tensor of shape {list(_SHAPE)}: {failures[0]}")
 
 
 def _check_built(name: str, subject: Subject, tensor: object) -> None:
@@ -113,10 +98,6 @@ def _check_built(name: str, subject: Subject, tensor: object) -> None:
         raise UsageError(f"cannot read the subject {name} back: {reader} raised {one_line(error)}") from error
     if not isinstance(values, torch.Tensor) or not is_plain(values):
         kind = type(values).__name__
-        raise UsageError(
-            f"cannot read the subject {name} back: {reader} gave a {kind}, not a plain tensor. {advice}"
-        )
+        raise UsageError(f"cannot read the subject {name} back: {reader} gave a {kind}, not a plain tensor. {advice}")
     if values.shape != _SHAPE:
-        raise UsageError(
-            f"the subject {name} of shape {list(_SHAPE)} reads back with shape {list(values.shape)}"
-        )
+        raise UsageError(f"the subject {name} of shape {list(_SHAPE)} reads back with shape {list(values.shape)}")

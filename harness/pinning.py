@@ -31,6 +31,4 @@ def allow_pinning() -> None:
         library.impl("_pin_memory", lambda tensor, device=None: mark(tensor.clone()), "CPU")
         library.impl("is_pinned", is_marked, "CPU")
         for name in ("empty.memory_format", "empty_strided"):
-            library.impl(
-                name, marking(torch.library.get_kernel(f"aten::{name}", "CPU")), "CPU", with_keyset=True
-            )
+            library.impl(name, marking(torch.library.get_kernel(f"aten::{name}", "CPU")), "CPU", with_keyset=True)

@@ -72,9 +72,7 @@ class Recorder:
         results.seconds = round(time.monotonic() - self._clock, 3)
         if self._planned:
             total = len(self._planned) + len(results.cells)
-            results.problems.append(
-                f"The run was interrupted: {len(results.cells)} of {total} cells finished."
-            )
+            results.problems.append(f"The run was interrupted: {len(results.cells)} of {total} cells finished.")
         try:
             if options.accept and not results.problems:
                 entries = expectations.accept(options.expect, results.cells, results.environment["torch"])

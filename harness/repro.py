@@ -95,9 +95,7 @@ def _budget(runner: "Runner", case: Case, result: CellResult) -> int:
 
 
 def _header(result: CellResult, environment: dict[str, str]) -> list[str]:
-    versions = [
-        f"{name} {version}" for name, version in environment.items() if name not in ("torch_git", "compiler")
-    ]
+    versions = [f"{name} {version}" for name, version in environment.items() if name not in ("torch_git", "compiler")]
     found = f"{result.outcome}: {result.message}" if result.message else result.outcome
     lines = {"Cell": str(result.id), "Rule": result.rule, "Found": found, "With": ", ".join(versions)}
     return [f"{label + ':':<6} {one_line(text, 400)}" for label, text in lines.items()]

@@ -108,9 +108,7 @@ class Runner:
             return CellResult(*cell, "not_run", message=missing, rule=case.rule)
         self.warm_up(cell.mode)
         started = time.perf_counter()
-        result = Judge(
-            cell, case, lambda who, mode: self.trial(case, cell._replace(subject=who, mode=mode))
-        ).result()
+        result = Judge(cell, case, lambda who, mode: self.trial(case, cell._replace(subject=who, mode=mode))).result()
         if result.outcome == "wrong" and result.stage == "eager" and case.settings.ranks == 1:
             with contextlib.suppress(Died):
                 call = isolated(
@@ -150,9 +148,7 @@ class Runner:
             trials = on_ranks(on_rank, ranks, self.timeout, failed=lambda trial: not trial.finished)
         except Died as died:
             cause = "it hangs" if died.outcome == "timeout" else str(died)
-            return Trial(
-                [Problem(died.outcome, died.outcome, str(died), None, str(died), cause, died.output)]
-            )
+            return Trial([Problem(died.outcome, died.outcome, str(died), None, str(died), cause, died.output)])
         # The rank that stopped first has the cause. The others only lost their peer.
         return next((t for t in trials if not t.finished), None) or max(trials, key=lambda t: len(t.problems))
 
@@ -187,8 +183,11 @@ class Runner:
 def _compile_something(mode: str) -> None:
     importlib.import_module("torch._dynamo")
     if compiler := compiler_for(mode):
-        x = torch.ones(8, 32, requires_grad=True)
-        compiler(lambda x, w: F.linear(x, w).sin())(x, Wrapper.wrap(torch.ones(4, 32))).sum().backward()
+        # In a build for an accelerator, autograd starts threads that a fork would lose, even with no device.
+        x = torch.ones(8, 32, requires_grad=torch.accelerator.current_accelerator() is None)
+        output = compiler(lambda x, w: F.linear(x, w).sin())(x, Wrapper.wrap(torch.ones(4, 32)))
+        if x.requires_grad:
+            output.sum().backward()
 
 
 def _join_process_group(rank: int, ranks: int, folder: Path, device: str) -> None:

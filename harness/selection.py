@@ -63,9 +63,7 @@ class Selection:
 
     @classmethod
     def of(cls, **filters: list[str]) -> "Selection":
-        return cls.from_options(
-            SimpleNamespace(**{name: filters.get(name, []) for name in FILTERS}, shard="")
-        )
+        return cls.from_options(SimpleNamespace(**{name: filters.get(name, []) for name in FILTERS}, shard=""))
 
     @classmethod
     def from_options(cls, options: Any) -> "Selection":
@@ -99,10 +97,7 @@ class Selection:
 
     def may_want(self, file: Path) -> bool:
         """False if no case in the file can match, which saves importing it."""
-        topics = [
-            glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0]
-            for glob in self.globs
-        ]
+        topics = [glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0] for glob in self.globs]
         return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
 
     def cells_of(self, case: Case, offer: Offer) -> list[CellId]:
@@ -113,11 +108,7 @@ class Selection:
         product = itertools.product(self.subjects, [case.name], dtypes, self.devices or offer.devices, modes)
         cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
         if case.compile_in_one_dtype and not self.dtypes:
-            return [
-                c
-                for c in cells
-                if c.mode == "eager" or c.dtype == offer.first_dtypes.get(c.subject, DTYPES[0])
-            ]
+            return [c for c in cells if c.mode == "eager" or c.dtype == offer.first_dtypes.get(c.subject, DTYPES[0])]
         return cells
 
     def arrange(self, cells: list[CellId], cases: list[Case], files: list[Path]) -> list[CellId]:
@@ -134,9 +125,7 @@ class Selection:
         if missing := [cell for cell in self.cells if cell not in cells]:
             raise UsageError(f"there is no cell {missing[0]}: its case does not run in that mode or dtype")
         if not cells:
-            raise UsageError(
-                "no cell is selected: the chosen cases do not run in the chosen modes and dtypes"
-            )
+            raise UsageError("no cell is selected: the chosen cases do not run in the chosen modes and dtypes")
         # Inductor's cells come last, so that its header is built while the others run, and the long ones
         # lead each mode. Neighbours cost about the same, so dealing them out in turn makes even shards.
         order = {mode: place for place, mode in enumerate(STAGES)}

@@ -82,7 +82,7 @@ def torchao_intx(dense: torch.Tensor) -> torch.Tensor:
     import torch
     from torchao.quantization.quantize_.workflows import IntxUnpackedToInt8Tensor
 
-    return IntxUnpackedToInt8Tensor.from_hp(dense, (1,) * (dense.dim() - 1) + (32,), torch.int4)
+    return IntxUnpackedToInt8Tensor.from_hp(dense, (1,) * (dense.dim() - 1) + (32,), torch.int4)  # type: ignore[attr-defined]
 
 
 def torchao_float8(dense: torch.Tensor) -> torch.Tensor:

@@ -45,24 +45,16 @@ def use_kernel_cache() -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(
-            f"cannot use the cache {folder}: {error.strerror}. Set TORCHCONFORM_CACHE"
-        ) from error
+        raise UsageError(f"cannot use the cache {folder}: {error.strerror}. Set TORCHCONFORM_CACHE") from error
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
-def _remembered(
-    key: tuple[object, ...], compute: Callable[[], Any], still_good: Callable[[Any], bool]
-) -> Any:
+def _remembered(key: tuple[object, ...], compute: Callable[[], Any], still_good: Callable[[Any], bool]) -> Any:
     # The time stamp changes when PyTorch is installed or built again.
     installation = (torch.__file__, os.stat(torch._C.__file__).st_mtime_ns, cpp_compiler())
     path = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "remembered", _digest(installation, key))
     with FileLock(path.with_suffix(".lock")):
-        if (
-            path.exists()
-            and (text := path.read_text()).endswith("\n")
-            and still_good(known := json.loads(text))
-        ):
+        if path.exists() and (text := path.read_text()).endswith("\n") and still_good(known := json.loads(text)):
             return known
         answer = compute()
         path.write_text(json.dumps(answer) + "\n")

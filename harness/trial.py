@@ -59,9 +59,7 @@ def seed_for(case: Case, dtype: str, round: int) -> int:
     return zlib.crc32(f"{case.name}/{dtype}/{round}".encode())
 
 
-def run_trial(
-    case: Case, subject: Subject, dtype: str, device: str, mode: str, rounds: int = ROUNDS
-) -> Trial:
+def run_trial(case: Case, subject: Subject, dtype: str, device: str, mode: str, rounds: int = ROUNDS) -> Trial:
     compiler = compiler_for(mode)
     with watching() as events:
         trial = Trial(events=events)
@@ -111,8 +109,8 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
         built_in_folder(),
         _TORCH / "testing" / "_comparison.py",
         _HARNESS / "explore",
-        checks.__file__,
-        inspect.getfile(Cell),
+        Path(checks.__file__),
+        Path(inspect.getfile(Cell)),
     )
     if isinstance(root, AssertionError) and (any(map(raiser.is_relative_to, rules))):
         return Problem("wrong", "assertion", said or f"{frames[-1].line} failed", place, frames[-1].name)
@@ -121,11 +119,7 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
         return Problem("unsupported", "refusal", f"{name}: {said}", place, frames[-1].name, traceback=text)
     outside = (_TORCH, _HARNESS, built_in_folder(), case_file)
     own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, outside))]
-    if (
-        own
-        and Path(own[-1].filename).is_file()
-        and own[-1].name not in ("__torch_function__", "__torch_dispatch__")
-    ):
+    if own and Path(own[-1].filename).is_file() and own[-1].name not in ("__torch_function__", "__torch_dispatch__"):
         cause = f"{name} at {short_location(own[-1].filename, own[-1].lineno)}"
     else:
         cause = f"{name}: {without_figures(said)}"

@@ -15,9 +15,7 @@ def two_sound_linears(dtype, seed):
     x, bias = (torch.randn(shape, generator=generator).to(dtype) for shape in [(8, 128), (256,)])
     codes = torch.randint(-127, 128, (256, 128), generator=generator)
     scale = ((1 + torch.rand(256, generator=generator)) / 100).to(dtype)
-    return F.linear(x, (codes * scale.float()[:, None]).to(dtype), bias), x @ codes.to(
-        dtype
-    ).t() * scale + bias
+    return F.linear(x, (codes * scale.float()[:, None]).to(dtype), bias), x @ codes.to(dtype).t() * scale + bias
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

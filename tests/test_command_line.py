@@ -116,9 +116,7 @@ def test_known_failures_from_accept_to_fix(tmp_path):
     FAULTS[0].write(folder)
     assert torchconform(*run, "--accept", "-n0", cwd=folder).returncode == 0
     assert torchconform(*run, "-n2", cwd=folder).returncode == 0
-    assert [cell.outcome for cell in load_results(folder / "conformance-report").cells if cell.expected] == [
-        "wrong"
-    ]
+    assert [cell.outcome for cell in load_results(folder / "conformance-report").cells if cell.expected] == ["wrong"]
     FAULTS[0].write(folder, planted=False)
     done = torchconform(*run, "-n0", cwd=folder)
     assert done.returncode == 1
@@ -147,9 +145,7 @@ def test_own_cases_run_beside_ordinary_tests(tmp_path):
 
 
 def test_results_come_back_from_a_worker_that_has_no_file_of_ours(tmp_path):
-    (tmp_path / "known.toml").write_text(
-        '[[known]]\ncells = "*/linear.bias/*"\noutcome = "wrong"\nreason = "stale"'
-    )
+    (tmp_path / "known.toml").write_text('[[known]]\ncells = "*/linear.bias/*"\noutcome = "wrong"\nreason = "stale"')
     plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--pyargs", "torchconform.cases", *ONE_CELL]
     remote = ["--case=linear.bias", "--expect=known.toml", "--dist=load", "--tx=popen//chdir=elsewhere"]
     assert "1 failed, 1 passed" in python(*plugin, *remote, cwd=tmp_path).stdout

@@ -100,9 +100,7 @@ def test_accept_changes_nothing_that_agrees(tmp_path):
 
 
 def test_accept_appends_a_new_failure_whatever_its_text(tmp_path):
-    text = accepted(
-        tmp_path, [cell("m:f/to.dtype/float32/cpu/eager", "error", 'Error: "[[known]]" \\ 17 é\nmore')]
-    )
+    text = accepted(tmp_path, [cell("m:f/to.dtype/float32/cpu/eager", "error", 'Error: "[[known]]" \\ 17 é\nmore')])
     assert text.startswith(KNOWN)
 
 

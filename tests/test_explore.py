@@ -25,12 +25,8 @@ def test_compiled_programs_raise_no_alarm(tmp_path):
 def test_finds_and_shrinks_a_fault_of_two_steps_the_same_way_twice(tmp_path):
     TWO_STEPS.write(tmp_path)
     first, second = (explore(tmp_path, f"--subject={TWO_STEPS.subject}", "--examples=500") for _ in range(2))
-    assert [(cell.id, cell.message) for cell in first.cells] == [
-        (cell.id, cell.message) for cell in second.cells
-    ]
-    shortest = min(
-        (cell for cell in first.cells if cell.failed), key=lambda cell: cell.script.count("pool.run")
-    )
+    assert [(cell.id, cell.message) for cell in first.cells] == [(cell.id, cell.message) for cell in second.cells]
+    shortest = min((cell for cell in first.cells if cell.failed), key=lambda cell: cell.script.count("pool.run"))
     assert shortest.script.count("pool.run") == 2
     (tmp_path / "repro.py").write_text(shortest.script)
     assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr

@@ -46,9 +46,7 @@ def test_a_control_excuses_only_the_check_that_it_fails():
 
 
 def test_a_control_that_raises_elsewhere_excuses_nothing():
-    ours, theirs = (
-        Problem("error", "raised RuntimeError", "", 3, origin) for origin in ("dispatch", "functionalize")
-    )
+    ours, theirs = (Problem("error", "raised RuntimeError", "", 3, origin) for origin in ("dispatch", "functionalize"))
     assert judge(trial(ours), wrapper=trial(theirs)).outcome == "error"
 
 

@@ -83,9 +83,7 @@ def judge(tmp_path_factory):
             elif file.name == "__init__.py":
                 source += f"\n{edit}\n"
             (package / file.name).write_text(source)
-    cells = [
-        f"{who}/{cell}" for name, (_, cell, _) in LESSONS.items() for who in ("nf4", f"without_{name}:to_nf4")
-    ]
+    cells = [f"{who}/{cell}" for name, (_, cell, _) in LESSONS.items() for who in ("nf4", f"without_{name}:to_nf4")]
     with judging(folder, cell=cells) as judged:
         yield judged
 

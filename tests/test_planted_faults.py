@@ -22,9 +22,7 @@ def judge(tmp_path_factory):
     for fault in FAULTS:
         fault.write(folder)
         (folder / f"{fault.base}.py").write_text((PLANTED / f"{fault.base}.py").read_text())
-    with judging(
-        folder, cell=[cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]
-    ) as judged:
+    with judging(folder, cell=[cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]) as judged:
         yield judged
 
 

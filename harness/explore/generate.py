@@ -70,14 +70,8 @@ class Picker:
         """Something to copy into the target. A copy between overlapping tensors has no defined result."""
         kind = self.one("subclass", "dense", "pool")
         if kind == "pool":
-            return self.one(
-                *(t for t in self._pool if t.shape == target.shape and not self._overlap(t, target))
-            )
-        return (
-            self.dense(target.shape, target.dtype)
-            if kind == "dense"
-            else self.subclass(target.shape, target.dtype)
-        )
+            return self.one(*(t for t in self._pool if t.shape == target.shape and not self._overlap(t, target)))
+        return self.dense(target.shape, target.dtype) if kind == "dense" else self.subclass(target.shape, target.dtype)
 
     def step(self, op: str) -> Step | None:
         known = len(self._pool)
@@ -101,13 +95,9 @@ class Picker:
             self._pool.append(result)
         return Step(op, result.name, expression)
 
-    def _input(
-        self, prefix: str, maker: str, shape: Sequence[int], dtype: torch.dtype, more: str = ""
-    ) -> Variable:
+    def _input(self, prefix: str, maker: str, shape: Sequence[int], dtype: torch.dtype, more: str = "") -> Variable:
         variable = self._name(prefix, torch.zeros(tuple(shape), dtype=dtype))
-        self.inputs[variable.name] = (
-            f"cell.{maker}({''.join(f'{size}, ' for size in shape)}dtype={dtype}{more})"
-        )
+        self.inputs[variable.name] = f"cell.{maker}({''.join(f'{size}, ' for size in shape)}dtype={dtype}{more})"
         return variable
 
     def _name(self, prefix: str, value: torch.Tensor) -> Variable:
@@ -127,9 +117,7 @@ def _programs(draw: Any, dtypes: Sequence[str], compiled: bool) -> Program:
     steps = []
     for _ in range(pick.one(*range(2, MAX_STEPS + 1))):
         if step := pick.step(pick.one(*OPS)):
-            steps.append(
-                Step(step.op, step.result, step.expression, fused=compiled and pick.one(True, False))
-            )
+            steps.append(Step(step.op, step.result, step.expression, fused=compiled and pick.one(True, False)))
     hypothesis.assume(any(OPS[step.op].compiled for step in steps))
     return Program(dtype, tuple(pick.inputs.items()), tuple(steps))
 

@@ -76,9 +76,7 @@ def split(pick: Picker) -> str:
 @op("exact")
 def unsqueeze(pick: Picker) -> str:
     t = pick.tensor()
-    return pick.one(
-        f"{t}.unsqueeze(0)", f"{t}.unsqueeze(-1)", f"{t}.squeeze()", f"{t}.expand({(2, *t.shape)})"
-    )
+    return pick.one(f"{t}.unsqueeze(0)", f"{t}.unsqueeze(-1)", f"{t}.squeeze()", f"{t}.expand({(2, *t.shape)})")
 
 
 @op("exact")
@@ -89,9 +87,7 @@ def detach(pick: Picker) -> str:
 @op("exact")
 def clone(pick: Picker) -> str:
     t = pick.tensor()
-    return pick.one(
-        f"{t}.clone()", f"torch.clone({t}, memory_format=torch.contiguous_format)", f"{t}.contiguous()"
-    )
+    return pick.one(f"{t}.clone()", f"torch.clone({t}, memory_format=torch.contiguous_format)", f"{t}.contiguous()")
 
 
 @op("exact")

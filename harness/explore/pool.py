@@ -37,9 +37,7 @@ class Pool:
         if kind == "write" and type(result) is not torch.Tensor:
             error = (values.float() - twin.float()).norm() / max(twin.float().norm(), twin.numel() ** 0.5, 1)
             allowed = (1.5 if twin.numel() > 1000 else 4) * quantization_error(cell) + tolerance
-            assert error <= allowed, (
-                f"the write to {name} has a relative error of {error:.2g}, above {allowed:.2g}"
-            )
+            assert error <= allowed, f"the write to {name} has a relative error of {error:.2g}, above {allowed:.2g}"
         elif kind != "exact":
             assert_close(values, twin.detach(), tolerance, name)
         if twin.requires_grad:
@@ -60,6 +58,4 @@ class Pool:
             if not tensor.requires_grad:
                 exact = type(tensor) is not torch.Tensor
                 what = name if name in results else f"{name}, after the step that gave {last}"
-                assert_close(
-                    cell.read(tensor), self.twins[name], 0 if exact else rounding(tensor.dtype), what
-                )
+                assert_close(cell.read(tensor), self.twins[name], 0 if exact else rounding(tensor.dtype), what)

@@ -45,9 +45,7 @@ class Program:
         for step, following in zip(self.steps, [*self.steps[1:], None], strict=True):
             segment.append(step)
             op = OPS[step.op]
-            if not (
-                step.fused and op.kind == "exact" and op.compiled and following and OPS[following.op].compiled
-            ):
+            if not (step.fused and op.kind == "exact" and op.compiled and following and OPS[following.op].compiled):
                 yield segment
                 segment = []
 
@@ -75,17 +73,12 @@ class Program:
             yield from (twice for once in self._without(index) for twice in once._without(index - 1))
         for index, step in enumerate(self.steps):
             if step.fused:
-                yield replace(
-                    self, steps=(*self.steps[:index], replace(step, fused=False), *self.steps[index + 1 :])
-                )
+                yield replace(self, steps=(*self.steps[:index], replace(step, fused=False), *self.steps[index + 1 :]))
 
     def _without(self, index: int) -> Iterator["Program"]:
         """Later steps use the removed step's first operand in place of its result."""
         gone = self.steps[index]
         pattern = re.compile(rf"\b{gone.result}\b")
-        later = [
-            replace(s, expression=pattern.sub(gone.operands[0], s.expression))
-            for s in self.steps[index + 1 :]
-        ]
+        later = [replace(s, expression=pattern.sub(gone.operands[0], s.expression)) for s in self.steps[index + 1 :]]
         if len(self.steps) > 1:
             yield replace(self, steps=(*self.steps[:index], *later))

@@ -76,12 +76,8 @@ class Search:
         for dtype, outcomes in sorted(self._outcomes.items()):
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
             outcome: Outcome = "pass" if outcomes["pass"] else "unsupported"
-            note = (
-                f"{outcomes.total()} programs in {dtype}, {self.cell.mode}, from seed {self.seed}: {counts}"
-            )
-            totals.append(
-                CellResult(*self.cell._replace(dtype=dtype), outcome, rule=RULE, message=note, note=note)
-            )
+            note = f"{outcomes.total()} programs in {dtype}, {self.cell.mode}, from seed {self.seed}: {counts}"
+            totals.append(CellResult(*self.cell._replace(dtype=dtype), outcome, rule=RULE, message=note, note=note))
         return [*self.findings.values(), *totals]
 
     def _symptoms(self, programs: list[Program]) -> Iterator[Symptom]:
@@ -89,9 +85,7 @@ class Search:
         if self.cell.mode == "eager":
             with suppress(Died):
                 return iter(
-                    isolated(
-                        lambda: [self._glance(p, self.cell.subject) for p in programs], self.runner.timeout
-                    )
+                    isolated(lambda: [self._glance(p, self.cell.subject) for p in programs], self.runner.timeout)
                 )
         return (Symptom.of(program, self._judge(program)) for program in programs)
 
@@ -130,12 +124,9 @@ class Search:
         return verdict.outcome
 
     def _shrink(self, program: Program, symptom: Symptom) -> Program:
-        while True:
-            candidates = list(dict.fromkeys(program.shorter()))
-            valid = isolated(
-                lambda: [c for c in candidates if self._glance(c, "dense").outcome == "pass"], 600
-            )
-            alike = (c for c, seen in zip(valid, self._symptoms(valid), strict=True) if seen == symptom)
-            if (shorter := next(alike, None)) is None:
-                return program
-            program = shorter
+        candidates = list(dict.fromkeys(program.shorter()))
+        valid = isolated(
+            lambda: [c for c in candidates if self._glance(c, "dense").outcome == "pass"], self.runner.timeout
+        )
+        alike = (c for c, seen in zip(valid, self._symptoms(valid), strict=True) if seen == symptom)
+        return self._shrink(shorter, symptom) if (shorter := next(alike, None)) else program

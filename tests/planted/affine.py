@@ -78,9 +78,7 @@ def dispatch(func, args, kwargs):
         if func in (aten.add_.Tensor, aten.mul_.Tensor):
             return store(w, func(w.dequantize(), *dense(args[1:]), **kwargs))
     written = [
-        args[i] if i < len(args) else kwargs.get(a.name)
-        for i, a in enumerate(func._schema.arguments)
-        if a.is_write
+        args[i] if i < len(args) else kwargs.get(a.name) for i, a in enumerate(func._schema.arguments) if a.is_write
     ]
     if any(isinstance(leaf, Affine) for leaf in tree_leaves(written)):
         raise NotImplementedError(str(func))

@@ -26,9 +26,7 @@ class Fault(NamedTuple):
     def write(self, folder, planted=True):
         source = (Path(__file__).parent / f"{self.base}.py").read_text()
         assert source.count(self.old) == 1, f"{self.name} must match exactly one place"
-        (folder / f"planted_{self.name}.py").write_text(
-            source.replace(self.old, self.new) if planted else source
-        )
+        (folder / f"planted_{self.name}.py").write_text(source.replace(self.old, self.new) if planted else source)
 
 
 def rowwise(name, *details):
