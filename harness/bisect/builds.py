@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchconform.bisect.environment import Environment
@@ -33,13 +34,9 @@ class Builds:
         return narrow_list(list(self._builds), self._is_fix, judge)
 
 
-def missing_packages(subjects: Iterable[str], searched: str) -> list[str]:
-    """What built-in subjects need and the running environment lacks."""
-    needed = {BUILT_IN[subject].package for subject in subjects if subject in BUILT_IN}
-    return sorted(
-        package
-        for package in needed
-        if package
-        and canonicalize_name(package) != searched
-        and not any(importlib.metadata.distributions(name=package))
-    )
+def with_missing_packages(extras: Sequence[str], subjects: Iterable[str], searched: str) -> list[str]:
+    """The extras, and what built-in subjects need that neither they nor the running environment provide."""
+    provided = {searched, *(canonicalize_name(Requirement(extra).name) for extra in extras)}
+    needed = {BUILT_IN[subject].package or searched for subject in subjects if subject in BUILT_IN}
+    missing = [name for name in needed - provided if not any(importlib.metadata.distributions(name=name))]
+    return [*extras, *sorted(missing)]

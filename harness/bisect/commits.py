@@ -16,9 +16,7 @@ from torchconform.reports.text import one_line
 
 
 class Commits:
-    def __init__(
-        self, repository: Path, good: str, bad: str, build: str | None, extras: Sequence[str]
-    ) -> None:
+    def __init__(self, repository: Path, good: str, bad: str, build: str | None, extras: Sequence[str]) -> None:
         self.repository = Path(git(repository, "rev-parse", "--show-toplevel")).resolve()
         self.good, self.bad = self._resolve(good), self._resolve(bad)
         if self.good == self.bad:
@@ -92,9 +90,7 @@ class Commits:
         try_git(self._worktree, "bisect", "reset", "HEAD")
         git(self._worktree, "bisect", "start", "--no-checkout", changed, self._fork, "--")
         while True:
-            suspects = git(
-                self._worktree, "rev-list", "--topo-order", changed, "--not", *unchanged, "--"
-            ).split()
+            suspects = git(self._worktree, "rev-list", "--topo-order", changed, "--not", *unchanged, "--").split()
             untried = [commit for commit in suspects[1:] if commit not in skipped]
             if not untried:
                 return Answer(self._nearest(unchanged, suspects[-1]), suspects[::-1], is_fix)
@@ -118,9 +114,7 @@ class Commits:
         return next((commit for commit in parents if commit in unchanged), unchanged[-1])
 
     def _resolve(self, revision: str) -> str:
-        process = try_git(
-            self.repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
-        )
+        process = try_git(self.repository, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         if process.returncode:
             raise UsageError(f"{revision!r} is not a commit in {self.repository}")
         return process.stdout.strip()

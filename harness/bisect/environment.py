@@ -97,9 +97,7 @@ class Layer:
             raise Unusable(f"did not install: {package} {version} was installed in its place")
         for origin in origins:
             if not Path(origin).resolve().is_relative_to(self.folder.resolve()):
-                raise Unusable(
-                    f"is hidden by {origin}: run from another folder, and without it on PYTHONPATH"
-                )
+                raise Unusable(f"is hidden by {origin}: run from another folder, and without it on PYTHONPATH")
 
     def at_startup(self, name: str, *lines: str) -> None:
         # Python reads .pth files in the order of their names, and those that a build installs must be first.
@@ -134,9 +132,7 @@ def capture(
 
 def last_line(process: subprocess.CompletedProcess[str]) -> str:
     lines = (process.stderr.strip() or process.stdout or "").strip().splitlines()
-    return (
-        one_line(lines[-1].removeprefix("torchconform: ")) if lines else f"exit status {process.returncode}"
-    )
+    return one_line(lines[-1].removeprefix("torchconform: ")) if lines else f"exit status {process.returncode}"
 
 
 def _uv(*arguments: str, what: str) -> None:

@@ -77,9 +77,7 @@ def list_builds(package: str, index: str | None) -> list[Build]:
         if file.version
     }
     if not builds:
-        why = (
-            f": {one_line(without_password(complaints.buffer[0].getMessage()))}" if complaints.buffer else ""
-        )
+        why = f": {one_line(without_password(complaints.buffer[0].getMessage()))}" if complaints.buffer else ""
         raise UsageError(f"{where} lists no build of {package} for this Python and platform{why}")
     return [builds[version] for version in sorted(builds)]
 
@@ -130,9 +128,7 @@ def _find(builds: list[Build], end: str, other: str) -> Build:
         return max(matches, key=lambda build: (build.version == version, build.version.local == "cpu"))
     before = [str(build.version) for build in builds if build.version < version]
     after = [str(build.version) for build in builds if build.version > version]
-    raise UsageError(
-        f"the index has no {builds[0].package} {end}; nearest: {', '.join(before[-1:] + after[:1])}"
-    )
+    raise UsageError(f"the index has no {builds[0].package} {end}; nearest: {', '.join(before[-1:] + after[:1])}")
 
 
 def _find_day(builds: list[Build], day: date, is_older_end: bool) -> Build:

@@ -47,9 +47,7 @@ class Observation:
             return self.obstacle
         outcome, check, graph_breaks, recompiles = self.behaviour
         events = [
-            plural(count, noun)
-            for count, noun in ((graph_breaks, "graph break"), (recompiles, "recompile"))
-            if count
+            plural(count, noun) for count, noun in ((graph_breaks, "graph break"), (recompiles, "recompile")) if count
         ]
         return ", ".join([f"{outcome} ({one_line(check)})" if check else outcome, *events])
 
@@ -105,9 +103,7 @@ def run_cells(environment: Environment, options: Sequence[str], timeout: float |
     """Each run reports into a new folder, so that no earlier result can be taken for its own."""
     with tempfile.TemporaryDirectory(prefix="torchconform-") as folder:
         try:
-            process = environment.run(
-                "-m", "torchconform", "run", *options, "--report", folder, timeout=timeout
-            )
+            process = environment.run("-m", "torchconform", "run", *options, "--report", folder, timeout=timeout)
         except subprocess.TimeoutExpired as error:
             raise Unusable(f"did not run: no result after {error.timeout:.0f} s") from error
         if process.returncode not in (0, 1) or not Path(folder, RESULTS_FILE).exists():

@@ -35,18 +35,12 @@ class Redirect:
         if path is None and (built := PathFinder.find_spec(name, [str(Path(__file__).parent)])):
             return built
         relative = origin.relative_to(self.checkout)
-        module = self.worktree / (
-            relative.parent if origin.name == "__init__.py" else relative.with_suffix("")
-        )
+        module = self.worktree / (relative.parent if origin.name == "__init__.py" else relative.with_suffix(""))
         # A module may have become a package since the commit, or the other way round.
         for file in (module / "__init__.py", module.with_name(f"{module.name}.py"), self.worktree / relative):
             if file.is_file():
                 # The checkout stays on a package's path for its untracked files, such as generated ones.
-                folders = (
-                    [str(module), *(spec.submodule_search_locations or ())]
-                    if file.stem == "__init__"
-                    else None
-                )
+                folders = [str(module), *(spec.submodule_search_locations or ())] if file.stem == "__init__" else None
                 return spec_from_file_location(name, file, submodule_search_locations=folders)
         if relative.as_posix() in self.tracked:
             raise ModuleNotFoundError(f"No module named {name!r} at this commit", name=name)

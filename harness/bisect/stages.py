@@ -53,9 +53,7 @@ def find_stage(
         where += _step_within_inductor(cell, own_cases, timeout, folder)
     blocks = [
         f"## {markdown_code(str(cell_id))} by stage",
-        "\n".join(
-            f"- {markdown_code(rung.mode)} gives {markdown_code(str(Observation(rung)))}" for rung in ladder
-        ),
+        "\n".join(f"- {markdown_code(rung.mode)} gives {markdown_code(str(Observation(rung)))}" for rung in ladder),
         *summary.failure(cell, results.environment),
     ]
     return Finding(blocks, f"First bad stage: {where}")
@@ -67,9 +65,7 @@ def _modes_up_to(mode: str) -> list[str]:
 
 
 def _symptom(cell: CellResult) -> str:
-    return broken_check(cell) or (
-        "graph break" if cell.graph_breaks else "recompile" if cell.recompiles else ""
-    )
+    return broken_check(cell) or ("graph break" if cell.graph_breaks else "recompile" if cell.recompiles else "")
 
 
 def _run_each_stage(cell_id: CellId, options: Sequence[str], saved: Path) -> Results:
@@ -79,9 +75,7 @@ def _run_each_stage(cell_id: CellId, options: Sequence[str], saved: Path) -> Res
     modes = _modes_up_to(cell_id.mode)
     progress(f"Running the cell in {', '.join(modes)}.\n")
     try:
-        results = run_cells(
-            Environment(), [*(f"--cell={cell_id._replace(mode=mode)}" for mode in modes), *options]
-        )
+        results = run_cells(Environment(), [*(f"--cell={cell_id._replace(mode=mode)}" for mode in modes), *options])
     except Unusable as error:
         raise UsageError(f"the cell {error}") from error
     if results.problems:

@@ -61,9 +61,7 @@ def failure(cell: CellResult, environment: Mapping[str, object]) -> list[str]:
 
 
 def repro(cell_id: CellId, script: str, options: Sequence[str], command: Sequence[str]) -> list[str]:
-    commands = [
-        shlex.join(["torchconform", *words]) for words in (["repro", str(cell_id), *options], command)
-    ]
+    commands = [shlex.join(["torchconform", *words]) for words in (["repro", str(cell_id), *options], command)]
     return [
         "To print the repro, and to repeat the search:",
         markdown_block(without_password("\n".join(commands))),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchconform.bisect import index, store, summary
-from torchconform.bisect.builds import Builds, missing_packages
+from torchconform.bisect.builds import Builds, with_missing_packages
 from torchconform.bisect.commits import Commits
 from torchconform.bisect.environment import Environment
 from torchconform.bisect.observation import broken_check, observe, repro_script
@@ -41,9 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--good", metavar="V", help="a version, a nightly's date or a commit at which the cell is good")
     add("--bad", metavar="V", help="one at which it is bad; if this is the older, the search is for the fix")
     add("--nightly", action="store_true", help="search nightlies; a date or a .dev version implies it")
-    add_candidate_options(
-        parser, "the index, or a folder laid out as one (default: uv's, or PyTorch's nightlies)"
-    )
+    add_candidate_options(parser, "the index, or a folder laid out as one (default: uv's, or PyTorch's nightlies)")
     add(
         "--torch-repo",
         metavar="URL",
@@ -88,9 +86,7 @@ def _checked_cell(arguments: argparse.Namespace) -> CellId:
     """Refuse a wrong call now, and not after the first install."""
     if not arguments.cell:
         raise UsageError("name the cell to bisect, as subject/case/dtype/device/mode")
-    form = next(
-        form for form, options in _FORMS.items() if form not in options or getattr(arguments, options[form])
-    )
+    form = next(form for form, options in _FORMS.items() if form not in options or getattr(arguments, options[form]))
     for options in _FORMS.values():
         for option, name in options.items():
             if getattr(arguments, name) and option not in _FORMS[form]:
@@ -120,32 +116,24 @@ def _search(cell: CellId, arguments: argparse.Namespace) -> int:
     command = _command_line(cell, arguments)
     with store.search_folder(command) as folder:
         if arguments.stages:
-            finding = find_stage(
-                cell, cell_options(arguments), arguments.cases, arguments.cell_timeout, folder
-            )
+            finding = find_stage(cell, cell_options(arguments), arguments.cases, arguments.cell_timeout, folder)
             blocks, conclusion, status = finding.blocks, finding.conclusion, 0
             script = repro_script(Environment(), cell, cell_options(arguments))
         else:
-            search, answer, notes = (_search_commits if arguments.git else _search_builds)(
-                cell, arguments, folder
-            )
+            search, answer, notes = (_search_commits if arguments.git else _search_builds)(cell, arguments, folder)
             blocks, conclusion = summary.summarize(search, answer, notes), summary.conclusion(search, answer)
             script, status = search.seen[search.candidates.bad].script, int(len(answer.suspects) > 1)
         progress("\n")
-        print(
-            "\n\n".join([*blocks, *summary.repro(cell, script, case_options(arguments), command), conclusion])
-        )
+        print("\n\n".join([*blocks, *summary.repro(cell, script, case_options(arguments), command), conclusion]))
     return status
 
 
-def _search_builds(
-    cell: CellId, arguments: argparse.Namespace, folder: Path
-) -> tuple[Search, Answer, Sequence[str]]:
+def _search_builds(cell: CellId, arguments: argparse.Namespace, folder: Path) -> tuple[Search, Answer, Sequence[str]]:
     package = arguments.package or "torch"
     nightly = arguments.nightly or index.is_nightly(arguments.good) or index.is_nightly(arguments.bad)
     url = index.choose_index(arguments.index_url, nightly)
     builds = index.candidates(index.list_builds(package, url), arguments.good, arguments.bad, nightly)
-    extras = [*arguments.extras, *missing_packages([cell.subject], package)]
+    extras = with_missing_packages(arguments.extras, [cell.subject], package)
     search, answer = _run(Builds(builds, extras), cell, arguments, folder)
     if not (nightly and package == "torch"):
         return search, answer, []
@@ -158,17 +146,13 @@ def _search_builds(
     return search, answer, [summary.pytorch_commits(before, after, repository)]
 
 
-def _search_commits(
-    cell: CellId, arguments: argparse.Namespace, folder: Path
-) -> tuple[Search, Answer, Sequence[str]]:
+def _search_commits(cell: CellId, arguments: argparse.Namespace, folder: Path) -> tuple[Search, Answer, Sequence[str]]:
     commits = Commits(arguments.git, arguments.good, arguments.bad, arguments.build, arguments.extras)
     with commits.checked_out(folder):
         return *_run(commits, cell, arguments, folder), []
 
 
-def _run(
-    candidates: Candidates, cell: CellId, arguments: argparse.Namespace, folder: Path
-) -> tuple[Search, Answer]:
+def _run(candidates: Candidates, cell: CellId, arguments: argparse.Namespace, folder: Path) -> tuple[Search, Answer]:
     options = cell_options(arguments)
     search = Search(
         candidates,
@@ -181,9 +165,7 @@ def _run(
 
 def _command_line(cell: CellId, arguments: argparse.Namespace) -> list[str]:
     words = ["bisect", str(cell)]
-    for option, name in {
-        option: name for options in _FORMS.values() for option, name in options.items()
-    }.items():
+    for option, name in {option: name for options in _FORMS.values() for option, name in options.items()}.items():
         value = getattr(arguments, name)
         for item in filter(None, value if isinstance(value, list) else [value]):
             words += [option] if item is True else [option, str(item)]

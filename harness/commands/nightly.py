@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from torchconform.bisect.builds import missing_packages
+from torchconform.bisect.builds import with_missing_packages
 from torchconform.bisect.index import NIGHTLY_INDEX_VARIABLE, choose_index
 from torchconform.bisect.options import add_candidate_options, cell_options
 from torchconform.commands.run import workers
@@ -20,9 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     for name, (metavar, text) in FILTERS.items():
         add(f"--{name}", action="append", default=[], metavar=metavar, help=text)
-    add_candidate_options(
-        parser, f"the index (default: ${NIGHTLY_INDEX_VARIABLE}, or PyTorch's nightly CPU index)"
-    )
+    add_candidate_options(parser, f"the index (default: ${NIGHTLY_INDEX_VARIABLE}, or PyTorch's nightly CPU index)")
     add("-n", type=workers, metavar="N", help="worker processes (default: one for each core)")
     add("--expect", type=Path, metavar="FILE", help="a TOML file of known failures")
     add(
@@ -55,7 +53,7 @@ def main(arguments: argparse.Namespace) -> int:
     night = Night(
         package=package,
         index=choose_index(arguments.index_url, nightly=True),
-        extras=[*arguments.extras, *missing_packages(subjects, package)],
+        extras=with_missing_packages(arguments.extras, subjects, package),
         filters=[f"--{name}={value}" for name in FILTERS for value in getattr(arguments, name)],
         options=options,
         subjects=subjects,

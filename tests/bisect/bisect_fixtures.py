@@ -122,8 +122,4 @@ def result(outcome="pass", check="", breaks=0, recompiles=0, **fields):
 def read_outcome(environment):
     """Stands in for the runner where that is not what is tested: `tiny.OUTCOME` gives the outcome."""
     process = environment.run("-c", "import tiny; print(tiny.OUTCOME)")
-    return (
-        Observation(obstacle="did not import")
-        if process.returncode
-        else Observation(result(process.stdout.strip()))
-    )
+    return Observation(obstacle="did not import") if process.returncode else Observation(result(process.stdout.strip()))

@@ -8,7 +8,7 @@ import pytest
 from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Index, Repository, read_outcome, torchconform, write
 
 from torchconform.bisect import store
-from torchconform.bisect.builds import Builds
+from torchconform.bisect.builds import Builds, with_missing_packages
 from torchconform.bisect.environment import Unusable
 from torchconform.bisect.index import candidates, list_builds
 from torchconform.bisect.search import Search
@@ -161,6 +161,14 @@ def test_an_environment_is_reused_holds_the_extras_and_sees_torchconform():
         with store.environment_for(build, ["extra"]) as environment:
             assert environment.run("-c", "import extra, tiny, torchconform.cli").returncode == 0
         wheel.unlink(missing_ok=True)
+
+
+def test_a_subjects_package_is_added_only_when_nothing_else_brings_it(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda name: [name] * (name == "optimum-quanto"))
+    subjects = ["nf4", "own:make", "quanto-int8", "torchao-nf4"]
+    assert with_missing_packages([], subjects, "torch") == ["torchao"]
+    assert with_missing_packages(["torchao==0.18"], subjects, "torch") == ["torchao==0.18"]
+    assert with_missing_packages([], subjects, "torchao") == []
 
 
 def test_the_least_recently_used_environment_goes_first_and_one_in_use_stays(monkeypatch):

@@ -47,9 +47,9 @@ def test_an_edit_to_dispatch_alone_behind_a_merge_and_a_broken_commit(shared_cac
     repository = Repository()
     good = repository.commit("start", {"tiny.py": SOUND, ".gitignore": "__pycache__"})
     repository.git("switch", "-c", "side")
-    broken = repository.commit("break the import", {"tiny.py": BROKEN})
-    repository.commit("mend the import", {"tiny.py": SOUND})
     culprit = repository.commit("scale the product", {"tiny.py": FAULTY})
+    broken = repository.commit("break the import", {"tiny.py": BROKEN})
+    repository.commit("mend the import", {"tiny.py": FAULTY})
     repository.git("switch", "main")
     repository.git("merge", "--no-ff", "side", "-m", "merge")
     repository.git("bisect", "start", "main")
@@ -58,7 +58,7 @@ def test_an_edit_to_dispatch_alone_behind_a_merge_and_a_broken_commit(shared_cac
     done = torchconform("bisect", CELL._replace(mode="inductor"), "--git=.", "--good", good, "--bad=main")
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == f"First bad: `{culprit[:12]} (scale the product)`"
-    assert f"bad: `{broken[:12]}" not in done.stdout
+    assert f"can't tell: `{broken[:12]}" in done.stdout
     assert state_of(repository) == before
 
 

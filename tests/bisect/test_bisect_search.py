@@ -86,9 +86,7 @@ def test_skips_leave_the_smallest_range_that_holds_the_change(skips, data):
 
 
 def test_another_failure_or_a_failed_install_is_never_bad():
-    search = Listed(
-        [PASS, PASS, ERROR, Unusable("did not install"), result("wrong", "shape"), WRONG, WRONG]
-    ).search()
+    search = Listed([PASS, PASS, ERROR, Unusable("did not install"), result("wrong", "shape"), WRONG, WRONG]).search()
     answer = search.run()
     assert (answer.before, answer.suspects) == ("1", ["2", "3", "4", "5"])
     assert conclusion(search, answer).startswith("First bad is one of these 4")

@@ -19,15 +19,11 @@ def test_a_fault_planted_in_one_lowering_is_named(shared_cache, monkeypatch):
     monkeypatch.setenv("TORCHCONFORM_CACHE", str(shared_cache))
     write("tiny.py", SOUND + PLANTED)
     write("own.py", CASE)
-    done = torchconform(
-        "bisect", CELL._replace(case="own.chain", mode="inductor"), "--stages", "--cases=own.py"
-    )
+    done = torchconform("bisect", CELL._replace(case="own.chain", mode="inductor"), "--stages", "--cases=own.py")
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == "First bad stage: `Inductor`, in the lowering of `tanh`"
     assert "- `aot_eager` gives `pass`" in done.stdout
-    assert all(
-        line.startswith(("Running", "Confirming", "Trying")) for line in done.stderr.strip().splitlines()
-    )
+    assert all(line.startswith(("Running", "Confirming", "Trying")) for line in done.stderr.strip().splitlines())
 
 
 def test_a_fault_in_eager_mode_is_not_laid_on_the_compiler():

@@ -110,9 +110,17 @@ def test_a_night_with_problems_is_not_what_the_next_is_compared_with(monkeypatch
         ([result("wrong"), other], []),
         ([result("wrong")], []),
     ]
-    monkeypatch.setattr(
-        nightly, "run_cells", lambda *_: Results({"torch": "2"}, runs[0][0], problems=runs.pop(0)[1])
-    )
+    monkeypatch.setattr(nightly, "run_cells", lambda *_: Results({"torch": "2"}, runs[0][0], problems=runs.pop(0)[1]))
     night = ["nightly", "--package=tiny", f"--index-url={index.url}", "--explore=0"]
     assert [main(night) for _ in range(3)] == [0, 1, 1]
     assert "pass -> wrong" in (REPORT / "regressions.md").read_text()
+
+
+def test_a_night_explores_each_subject():
+    index = Index()
+    index.add("tiny", "1.0.dev20260301")
+    cell = "--cell=dense/linear.plain/float32/cpu/eager"
+    torchconform("nightly", "--package=tiny", "--index-url", index.url, cell, "--explore=2")
+    assert load_results(REPORT).environment["tiny"] == "1.0.dev20260301"
+    assert load_results(REPORT / "explore" / "dense").cells
+    assert "torchconform explore --subject=dense --examples=2" in (REPORT / "summary.md").read_text()
