@@ -62,9 +62,7 @@ class Night:
                 self._run_new_failures_again(environment, results, previous)
                 # From here on the matrix is safe, whatever happens to the rest of the night.
                 self._keep(results, started)
-                explored = [
-                    self._explore(environment, subject, started) for subject in self.subjects if self.examples
-                ]
+                explored = [self._explore(environment, subject, started) for subject in self.subjects if self.examples]
         except Unusable as error:
             raise self._broken(f"{name} {error}", started) from error
         except (UsageError, OSError) as error:
@@ -82,9 +80,7 @@ class Night:
         """The last run that can be trusted. Against any other, a regression could go unseen."""
         return next((run for run in map(load_results, reversed(self._runs())) if not run.problems), None)
 
-    def _run_new_failures_again(
-        self, environment: Environment, results: Results, previous: Results | None
-    ) -> None:
+    def _run_new_failures_again(self, environment: Environment, results: Results, previous: Results | None) -> None:
         diff = compare(previous, results) if previous else None
         if diff:
             suspects = [change.cell for change in diff.regressions + diff.new_failures]
@@ -107,14 +103,8 @@ class Night:
         words = shlex.split(command)
         if "--nightly" in words:
             words += [f"--with={extra}" for extra in self.extras]
-            words += (
-                []
-                if self.index == PYTORCH_NIGHTLIES
-                else [f"--index-url={without_password(self.index or '')}"]
-            )
-        return command and shlex.join(
-            [*words, *(option for option in self.options if option.startswith("--cases="))]
-        )
+            words += [] if self.index == PYTORCH_NIGHTLIES else [f"--index-url={without_password(self.index or '')}"]
+        return command and shlex.join([*words, *(option for option in self.options if option.startswith("--cases="))])
 
     def _keep(self, results: Results, started: datetime) -> None:
         save_results(results, self.history / f"{started:%Y%m%dT%H%M%S.%f}Z.json")
@@ -125,9 +115,7 @@ class Night:
         progress(f"Exploring {subject}.\n")
         folder = Path("explore", subject.replace(":", "-"))
         options = [f"--subject={subject}", f"--examples={self.examples}", f"--seed={started:%Y%m%d}"]
-        process = environment.run(
-            "-m", "torchconform", "explore", *options, f"--report={self.report / folder}"
-        )
+        process = environment.run("-m", "torchconform", "explore", *options, f"--report={self.report / folder}")
         command = markdown_code(" ".join(["torchconform explore", *options]))
         if process.returncode == 0:
             return f"- {command} found nothing.", True
@@ -136,9 +124,7 @@ class Night:
         return f"- {command} failed: {markdown_code(last_line(process))}", False
 
     def _publish(self, name: str, results: Results, diff: Diff | None, explored: list[str]) -> None:
-        changes = (
-            to_markdown(diff) if diff else "This is the first run, so there is nothing to compare it with.\n"
-        )
+        changes = to_markdown(diff) if diff else "This is the first run, so there is nothing to compare it with.\n"
         text = terminal.summary(results)
         blocks = [
             f"# {markdown_code(name)}: {findings.verdict(results)}",
@@ -160,9 +146,7 @@ class Night:
     def _broken(self, problem: str, started: datetime) -> UsageError:
         """Such a night stays out of the history: it says nothing about any cell."""
         environment = {"torch": "unknown", "python": platform.python_version()}
-        write_report(
-            Results(environment, [], started.isoformat(timespec="seconds"), problems=[problem]), self.report
-        )
+        write_report(Results(environment, [], started.isoformat(timespec="seconds"), problems=[problem]), self.report)
         write_atomically(self.report / SUMMARY, [f"# The nightly did not run\n\n{markdown_block(problem)}\n"])
         return UsageError(problem)
 
@@ -184,6 +168,4 @@ def _settle(first: CellResult, second: CellResult | None) -> CellResult:
     """A failure that does not come back is a flake, with the second run's outcome."""
     if second is None or second.failed or second.outcome in (first.outcome, "not_run"):
         return first
-    return replace(
-        second, flaky=True, message=f"{first.outcome} at first: {first.message}", traceback=first.traceback
-    )
+    return replace(second, flaky=True, message=f"{first.outcome} at first: {first.message}", traceback=first.traceback)
