@@ -98,9 +98,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, action="append")
     options = parser.parse_args()
     full = options.full
-    shapes = options.shape or (
-        [(256, 256), (1024, 1024), (4096, 4096), (4096, 11008)] if full else [(4096, 4096)]
-    )
+    shapes = options.shape or ([(256, 256), (1024, 1024), (4096, 4096), (4096, 11008)] if full else [(4096, 4096)])
     dtypes = options.dtype or (["bfloat16", "float32"] if full else ["bfloat16"])
     row_counts = options.rows or ([1, 16, 128, 2048] if full else [1, 128])
     torch.set_num_threads(1)

@@ -24,9 +24,7 @@ def incoming(received: Sequence[Tensor], like: Packed) -> list[Piece]:
     """Undo `outgoing`, for each row of what was received."""
     *inner, headers = received
     pieces = []
-    for codes, scale_codes, group_scales, (phase, start, length) in zip(
-        *inner, headers.tolist(), strict=True
-    ):
+    for codes, scale_codes, group_scales, (phase, start, length) in zip(*inner, headers.tolist(), strict=True):
         grid = dataclasses.replace(like.grid, phase=phase)
         pieces.append(Piece(Packed(codes, scale_codes, group_scales, grid, like.odd), start, length))
     return pieces
@@ -75,9 +73,7 @@ def _same_scales(target: Packed, at: int, piece: Piece) -> bool:
     def scales(packed: Packed, index: int) -> tuple[float, float | None]:
         group = packed.group_scales[packed.grid.groups(index, index).start].item()
         splits_block = piece.grid.phase % piece.grid.block_size
-        return group, packed.scale_codes[
-            packed.grid.blocks(index, index).start
-        ].item() if splits_block else None
+        return group, packed.scale_codes[packed.grid.blocks(index, index).start].item() if splits_block else None
 
     return scales(target, at) == scales(piece.packed, piece.start)
 

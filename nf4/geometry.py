@@ -34,13 +34,12 @@ def span(size: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
 
 
-def read(
-    packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
-) -> Tensor:
+def read(packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
     """A plain tensor with these sizes and strides. Only the blocks that it spans are decoded."""
     if any(count == 0 for count in size):
         return packed.codes.new_empty_strided(size, stride, dtype=dtype)
-    return packed.read(offset, offset + span(size, stride), dtype).as_strided(size, stride)
+    values = packed.read(offset, offset + span(size, stride), dtype)
+    return values.as_strided(size, stride, values.storage_offset())
 
 
 def dense(tensor: NF4Tensor) -> Tensor:

@@ -30,9 +30,7 @@ def anything_else(op: Op, *args: Any, **kwargs: Any) -> Any:
     if op.is_view and isinstance(args[0], NF4Tensor):
         return view(op, *args, **kwargs)
     if _writes_to_nf4(op, args, kwargs):
-        raise NotImplementedError(
-            f"{op} would change an NF4Tensor in place: only copy_, fill_ and zero_ can."
-        )
+        raise NotImplementedError(f"{op} would change an NF4Tensor in place: only copy_, fill_ and zero_ can.")
     args, kwargs = tree_map_only(NF4Tensor, dense, (args, kwargs))
     return op(*args, **kwargs)
 
@@ -57,9 +55,7 @@ def view(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
         if op is aten.as_strided.default:  # The meta device does not check this.
             stop = plain.storage_offset() + span(plain.shape, plain.stride())
             if plain.numel() and stop > tensor.packed.length:
-                raise RuntimeError(
-                    f"as_strided is out of bounds for storage of {tensor.packed.length} values."
-                )
+                raise RuntimeError(f"as_strided is out of bounds for storage of {tensor.packed.length} values.")
         return tensor.over(tensor.packed, tensor.dtype, plain.shape, plain.stride(), plain.storage_offset())
 
     geometry = op(stand_in(tensor), *args, **kwargs)
@@ -86,9 +82,7 @@ def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     like = _layout_of_copy(tensor, options)
     if not _stays_packed(tensor, like):
         return op(dense(tensor), **options)
-    placement = {
-        name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)
-    }
+    placement = {name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)}
     if placement.get("device") == tensor.device:
         del placement["device"]  # Inductor turns a move to the same device into no copy at all.
     packed, piece = tensor.packed, tensor.piece
@@ -96,9 +90,7 @@ def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     keeps_padding = "device" in placement and piece.length == packed.padding_from
     if piece.start != 0 or not (piece.length == packed.length or keeps_padding):
         packed = piece.copy().packed
-    return tensor.over(
-        packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride()
-    )
+    return tensor.over(packed.map(lambda inner: op(inner, **placement)), like.dtype, like.shape, like.stride())
 
 
 @implements(aten.empty_like.default, aten.zeros_like.default)

@@ -50,7 +50,9 @@ class Grid:
     def per_block(self, group_scales: Tensor, blocks: slice) -> Tensor:
         """The scale of the group that each of these blocks is in."""
         index = torch.arange(blocks.start, blocks.stop, dtype=torch.int32, device=group_scales.device)
-        return group_scales.index_select(0, (index + self.phase // self.block_size) // self.blocks_per_group)
+        # Not `//`: Inductor splits a CPU loop at such a divisor, and skips what remains after the last multiple.
+        group = (index + self.phase // self.block_size).div(self.blocks_per_group, rounding_mode="trunc")
+        return group_scales.index_select(0, group)
 
     def inner_sizes(self, length: int) -> tuple[int, int, int]:
         """Enough for any phase, so that all shards of a weight are of one size.

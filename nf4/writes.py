@@ -31,11 +31,7 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
 
     place = _place(target)
     piece = as_piece(source) if isinstance(source, NF4Tensor) else None
-    if (
-        piece
-        and piece.packed is place.packed
-        and abs(piece.start - place.start) < max(piece.length, place.length)
-    ):
+    if piece and piece.packed is place.packed and abs(piece.start - place.start) < max(piece.length, place.length):
         _reject_overlap(target, source, place, piece)
     if not same_order(target, source):
         piece = None
@@ -67,9 +63,7 @@ def fill_(op: Op, target: Tensor, value: Any = 0) -> Tensor:
 
 def _place(target: NF4Tensor) -> Piece:
     if any(step == 0 and size > 1 for size, step in zip(target.shape, target.stride(), strict=True)):
-        raise RuntimeError(
-            "More than one element of the written-to tensor refers to a single memory location."
-        )
+        raise RuntimeError("More than one element of the written-to tensor refers to a single memory location.")
     place = as_piece(target)
     if place is None:
         raise NotImplementedError("An NF4Tensor cannot be written through a view with gaps.")
@@ -79,9 +73,7 @@ def _place(target: NF4Tensor) -> Piece:
 def _reject_overlap(target: Tensor, source: Tensor, place: Piece, piece: Piece) -> None:
     overlaps = piece.start < place.start + place.length and place.start < piece.start + piece.length
     if overlaps and not (piece == place and same_order(target, source)):
-        raise RuntimeError(
-            "The source and the written-to tensor overlap in memory: clone() the source first."
-        )
+        raise RuntimeError("The source and the written-to tensor overlap in memory: clone() the source first.")
 
 
 def _adopt_grid(place: Piece, piece: Piece) -> None:

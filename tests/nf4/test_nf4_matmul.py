@@ -69,9 +69,7 @@ def test_the_graph_does_not_grow_with_the_weight():
     sizes = []
     backend = aot_autograd(fw_compiler=lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph)
     for size in (128, 1024):
-        run = torch.compile(
-            lambda x, w: F.linear(x, to_nf4(w)), backend=backend, fullgraph=True, dynamic=False
-        )
+        run = torch.compile(lambda x, w: F.linear(x, to_nf4(w)), backend=backend, fullgraph=True, dynamic=False)
         run(torch.randn(2, size), torch.randn(size, size))
     assert sizes[0] == sizes[1]
 
@@ -90,3 +88,8 @@ def test_eager_use_does_not_import_dynamo():
         "torch.empty_like(w).copy_(w.half()); sys.exit('torch._dynamo' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_inductor_scales_the_blocks_of_a_last_partial_group():
+    scales = torch.compile(lambda t: storage.Grid(64, 256).per_block(t, slice(0, 600)) * 2, fullgraph=True)
+    assert scales(torch.tensor([1.0, 2.0, 3.0])).tolist() == [2] * 256 + [4] * 256 + [6] * 88

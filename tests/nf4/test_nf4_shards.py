@@ -87,9 +87,7 @@ def test_any_number_of_shards_joins_exactly(world_size):
     for chunk in weight.chunk(world_size):
         shard = weight.new_zeros(-(-79 // world_size))[: len(chunk)].copy_(chunk)
         sent.append(shard.fsdp_pre_all_gather(None)[0])
-    whole, _ = shard.fsdp_post_all_gather(
-        list(map(torch.cat, zip(*sent, strict=True))), shard.packed, torch.float32
-    )
+    whole, _ = shard.fsdp_post_all_gather(list(map(torch.cat, zip(*sent, strict=True))), shard.packed, torch.float32)
     assert torch.equal(whole, weight)
 
 
@@ -101,8 +99,6 @@ def test_shards_that_disagree_on_a_scale_are_reconciled(cut, factor):
     values[cut:] *= factor
     whole = to_nf4(torch.zeros(1024))
     grid = whole.packed.grid
-    fsdp.join(
-        whole.packed, 0, [Piece.quantize(values[:cut], grid), Piece.quantize(values[cut:], grid.at(cut))]
-    )
+    fsdp.join(whole.packed, 0, [Piece.quantize(values[:cut], grid), Piece.quantize(values[cut:], grid.at(cut))])
     for side in (slice(64), slice(128, None)):
         assert (whole - values)[side].norm() < 0.12 * values[side].norm()
