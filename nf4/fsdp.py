@@ -59,8 +59,9 @@ def join(target: Packed, start: int, pieces: Iterable[Piece]) -> None:
         else:
             redone = 0
         if redone:
-            values = piece.packed.read(piece.start, piece.start + redone, torch.float32)
-            values = torch.cat([target.read(at - shared, at, torch.float32), values.to(target.codes.device)])
+            before = target.read(at - shared, (shared,), (1,), torch.float32)
+            after = piece.packed.read(piece.start, (redone,), (1,), torch.float32)
+            values = torch.cat([before, after.to(before.device)])
             target.splice(at - shared, Piece.quantize(values, target.grid.at(at - shared)))
         if redone < piece.length:
             target.splice(at + redone, piece.after(redone))

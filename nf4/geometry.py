@@ -1,11 +1,9 @@
 """How a tensor's sizes and strides map onto its packed storage."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from torchconform.nf4.storage import Packed, Piece
+from torchconform.nf4.storage import Piece
 from torchconform.nf4.tensor import NF4Tensor
 
 
@@ -29,18 +27,5 @@ def as_piece(tensor: NF4Tensor) -> Piece | None:
     return tensor.piece
 
 
-def span(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How much storage lies between the first and the last value, both included."""
-    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
-
-
-def read(packed: Packed, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
-    """A plain tensor with these sizes and strides. Only the blocks that it spans are decoded."""
-    if any(count == 0 for count in size):
-        return packed.codes.new_empty_strided(size, stride, dtype=dtype)
-    values = packed.read(offset, offset + span(size, stride), dtype)
-    return values.as_strided(size, stride, values.storage_offset())
-
-
 def dense(tensor: NF4Tensor) -> Tensor:
-    return read(tensor.packed, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    return tensor.packed.read(int(tensor.storage_offset()), tensor.shape, tensor.stride(), tensor.dtype)

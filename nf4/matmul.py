@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4 import codec
-from torchconform.nf4.geometry import read
+from torchconform.nf4.geometry import dense
 from torchconform.nf4.internals import Op, is_traced
 from torchconform.nf4.storage import Packed, tile_size
 from torchconform.nf4.tensor import NF4Tensor, implements
@@ -80,8 +80,7 @@ def _dense_for(weight: Tensor, other: Tensor) -> Tensor:
     """`weight` as a plain tensor, for one product with `other` and no more."""
     if not isinstance(weight, NF4Tensor):
         return weight
-    packed = _tied_to(other, weight.packed)
-    return read(packed, weight.dtype, weight.shape, weight.stride(), int(weight.storage_offset()))
+    return dense(weight.with_storage(_tied_to(other, weight.packed)))
 
 
 def _tied_to(other: Tensor, packed: Packed) -> Packed:
@@ -133,7 +132,7 @@ def _banded_mm(x: Tensor, weight: NF4Tensor) -> Tensor:
         size = list(weight.shape)
         size[dim] = min(step, count - first)
         offset = int(weight.storage_offset()) + first * weight.stride(dim)
-        return read(weight.packed, weight.dtype, size, weight.stride(), offset)
+        return weight.packed.read(offset, size, weight.stride(), weight.dtype)
 
     firsts = range(0, count, step)
     if dim == 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4.convert import DTYPES
-from torchconform.nf4.geometry import as_piece, dense, same_order, span, stand_in
+from torchconform.nf4.geometry import as_piece, dense, same_order, stand_in
 from torchconform.nf4.internals import (
     Op,
     inference_like,
@@ -15,7 +15,7 @@ from torchconform.nf4.internals import (
     tree_leaves,
     tree_map_only,
 )
-from torchconform.nf4.storage import Grid, Packed
+from torchconform.nf4.storage import Grid, Packed, span
 from torchconform.nf4.tensor import NF4Tensor, implements
 
 aten = torch.ops.aten

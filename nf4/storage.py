@@ -1,7 +1,7 @@
 """A flat run of packed values. It is to an NF4Tensor what a storage is to a plain tensor."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -135,18 +135,20 @@ class Packed:
         per_block = self.grid.per_block(self.group_scales, blocks)
         return codes, codec.decode_scales(self.scale_codes[blocks], per_block)
 
-    def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """The values from `start` to `stop`, as a dense 1-D tensor."""
-        codes, scales = self.blocks(start, stop)
-        count, size = codes.shape[0], self.grid.block_size
-        tiles = _tiles(count, size, codes)
+    def read(self, offset: int, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A plain tensor with this geometry. Only the blocks that it spans are decoded."""
+        if any(count == 0 for count in size):
+            return self.codes.new_empty_strided(size, stride, dtype=dtype)
+        codes, scales = self.blocks(offset, offset + span(size, stride))
+        count, block_size = codes.shape[0], self.grid.block_size
+        tiles = _tiles(count, block_size, codes)
         if len(tiles) == 1:
             values = codec.decode_values(codes, scales).to(dtype)
         else:
-            values = codes.new_empty((count, 1, size), dtype=dtype)
+            values = codes.new_empty((count, 1, block_size), dtype=dtype)
             for tile in tiles:
                 values[tile] = codec.decode_values(codes[tile], scales[tile])
-        return values.view(-1).narrow(0, (self.grid.phase + start) % size, stop - start)
+        return values.as_strided(size, stride, (self.grid.phase + offset) % block_size)
 
     def overwrite(self, source: "Packed") -> None:
         for old, new in zip(self.tensors, source.tensors, strict=True):
@@ -202,8 +204,13 @@ class Piece:
         return dataclasses.replace(self, start=self.start + count, length=self.length - count)
 
 
-def _covering(span: slice, unit: int) -> slice:
-    return slice(span.start // unit, (span.stop + unit - 1) // unit)
+def span(size: Sequence[int], stride: Sequence[int]) -> int:
+    """How much storage lies between the first and the last value of a tensor, both included."""
+    return 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
+
+
+def _covering(run: slice, unit: int) -> slice:
+    return slice(run.start // unit, (run.stop + unit - 1) // unit)
 
 
 def _is_odd(length: int) -> bool:

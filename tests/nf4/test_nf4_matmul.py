@@ -45,8 +45,8 @@ def test_eager_products_work_in_bands(name, dtype, monkeypatch):
     x, weight = torch.randn(3, 131, dtype=dtype), to_nf4(torch.randn(101, 131, dtype=dtype))
     assert_same_product(PRODUCTS[name], PRODUCTS[name], x, weight)
 
-    spans, read = [], storage.Packed.read
-    monkeypatch.setattr(storage.Packed, "read", lambda p, a, b, d: spans.append(b - a) or read(p, a, b, d))
+    spans, blocks = [], storage.Packed.blocks
+    monkeypatch.setattr(storage.Packed, "blocks", lambda p, a, b: spans.append(b - a) or blocks(p, a, b))
     PRODUCTS[name](x, weight).sum().backward()
     assert max(spans) <= weight.numel() / 4
 
