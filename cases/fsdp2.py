@@ -12,6 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconform import Cell, each, settings
 from torchconform.cases._models import LoraLinear, transformer
@@ -162,12 +163,19 @@ def test_share(cell: Cell) -> None:
         return
     shard = _shard(cell, layer).weight.to_local()
     assert _bytes(shard) <= 0.6 * stored, f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with _Collectives() as watched:
         layer.unshard()  # type: ignore[operator]
-    (gather,) = [event for event in profile.events() if event.name.startswith("c10d::")]
-    size = {"float": 4, "c10::BFloat16": 2, "c10::Half": 2}.get(gather.input_dtypes[1], 1)
-    sent = gather.input_shapes[1][0] * size
-    assert sent <= 0.6 * stored, f"this rank sends {sent:,} bytes, for a weight that is stored in {stored:,}"
+    assert watched.sent, "no all-gather was seen"
+    assert watched.sent <= 0.6 * stored, f"this rank sends {watched.sent:,} of the weight's {stored:,} bytes"
+
+
+class _Collectives(TorchDispatchMode):
+    sent = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d" and "gather" in func.name():
+            self.sent += args[1].nbytes
+        return func(*args, **(kwargs or {}))
 
 
 def _bytes(tensor: torch.Tensor) -> int:

@@ -79,7 +79,7 @@ def test_as_input(cell: Cell, view: Callable[..., Any]) -> None:
 
 def test_slice_of_sliced_input(cell: Cell) -> None:
     """Slicing an input that is itself a slice applies each offset once."""
-    cell.assert_matches_dense(lambda w: w[16:48], cell.subclass(256, 128)[128:], exact=True)
+    cell.assert_matches_dense(lambda w: w[16:48], cell.subclass(256, 128)[32:160], exact=True)
 
 
 def test_used_in_the_graph(cell: Cell) -> None:

@@ -1,5 +1,6 @@
 """Setting up a process that will run cells. This comes before torch is imported."""
 
+import gc
 import os
 import sys
 
@@ -32,6 +33,8 @@ def prepare_process() -> None:
     if not hasattr(os, "fork"):
         raise UsageError("cells are isolated with fork, which this system lacks: use Linux or WSL")
     os.environ.update(_ENVIRONMENT)
+    # Importing makes many objects and frees few, so collecting often only costs time.
+    gc.set_threshold(200_000, 10, 10)
     try:
         import torch  # noqa: F401
     except Exception as error:

@@ -39,7 +39,7 @@ class Runner:
         self._may_warm_up = "cuda" not in self.offer.devices
         self._warm: set[str] = set()
         self._cleanup = contextlib.ExitStack()
-        self._header_build: Child | None = None
+        self._getting_ready: Child | None = None
         self.problems: list[str] = []
         self.environment = {
             "torch": str(torch.__version__),
@@ -53,10 +53,11 @@ class Runner:
         toolchain.use_kernel_cache()
         if "inductor" in self.selection.modes and "cpu" in (self.selection.devices or self.offer.devices):
             self.environment["compiler"] = toolchain.cpp_compiler()
-            toolchain.share_setup()
-            log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "header.log")
-            self._header_build = Child(toolchain.build_header, _SETUP_SECONDS, log)
-            self._cleanup.callback(self._header_build.stop)
+            if not toolchain.is_ready():
+                # The other modes' cells run meanwhile.
+                log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "toolchain.log")
+                self._getting_ready = Child(toolchain.get_ready, _SETUP_SECONDS, log)
+                self._cleanup.callback(self._getting_ready.stop)
         self.check_selection()
 
     def check_selection(self) -> None:
@@ -158,9 +159,13 @@ class Runner:
         if mode != "eager" and self._warm <= {"eager"}:
             self._run_canary()
         self._warm.add(mode)
-        if mode == "inductor" and self._header_build:
+        if mode == "inductor" and "compiler" in self.environment:
+            toolchain.share_setup()
+            # Vectorizing an index imports this, which would take longer than the rest of many cells.
+            importlib.import_module("sympy.physics.units")
             with contextlib.suppress(Died):
-                self._header_build.result()
+                if self._getting_ready:
+                    self._getting_ready.result()
         if self._may_warm_up and (mode != "eager" or not self.selection.cells):
             # Whatever fails here fails again in the cells, which report it.
             with contextlib.suppress(Exception):
@@ -185,7 +190,7 @@ def _compile_something(mode: str) -> None:
     if compiler := compiler_for(mode):
         # In a build for an accelerator, autograd starts threads that a fork would lose, even with no device.
         x = torch.ones(8, 32, requires_grad=torch.accelerator.current_accelerator() is None)
-        output = compiler(lambda x, w: F.linear(x, w).sin())(x, Wrapper.wrap(torch.ones(4, 32)))
+        output = compiler(lambda x, w: F.linear(x, w).exp())(x, Wrapper.wrap(torch.ones(4, 32)))
         if x.requires_grad:
             output.sum().backward()
 

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from torchconform.cache import cache_folder
 from torchconform.reports.errors import UsageError
+from torchconform.reports.files import write_atomically
 
 
 @functools.cache
@@ -49,43 +50,63 @@ def use_kernel_cache() -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
+def _note(*key: object) -> Path:
+    """Where to keep a fact about this installation and compiler. Installing or building again changes it."""
+    installation = (torch.__file__, os.stat(torch._C.__file__).st_mtime_ns, cpp_compiler(), _cpu_features())
+    return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "notes", _digest(installation, key))
+
+
+def _cpu_features() -> object:
+    return sorted(torch.cpu.get_capabilities().items())
+
+
 def _remembered(key: tuple[object, ...], compute: Callable[[], Any], still_good: Callable[[Any], bool]) -> Any:
-    # The time stamp changes when PyTorch is installed or built again.
-    installation = (torch.__file__, os.stat(torch._C.__file__).st_mtime_ns, cpp_compiler())
-    path = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "remembered", _digest(installation, key))
+    path = _note(*key)
     with FileLock(path.with_suffix(".lock")):
-        if path.exists() and (text := path.read_text()).endswith("\n") and still_good(known := json.loads(text)):
+        if path.exists() and still_good(known := json.loads(path.read_text())):
             return known
         answer = compute()
-        path.write_text(json.dumps(answer) + "\n")
+        write_atomically(path, [json.dumps(answer)])
         return answer
 
 
-@functools.cache
-def share_setup() -> None:
+def _is_built(header: str) -> bool:
+    return any(os.path.exists(header + suffix) for suffix in (".gch", ".pch"))
+
+
+def share_setup(assume_probes_pass: bool = False) -> None:
     from torch._inductor import codecache, cpu_vec_isa
 
     if probe := getattr(cpu_vec_isa.VecISA, "check_build", None):
 
         def check_build(isa: Any, code: str) -> bool:
             key = (str(isa), isa.build_arch_flags(), code)
-            return _remembered(key, lambda: probe(isa, code), lambda answer: True)
+            return assume_probes_pass or is_ready() or _remembered(key, lambda: probe(isa, code), lambda _: True)
 
         cpu_vec_isa.VecISA.check_build = check_build  # type: ignore[assignment]
 
     if precompile := getattr(codecache, "_precompile_header", None):
 
         def precompile_header(*arguments: Any, **options: Any) -> str:
-            build = functools.partial(precompile, *arguments, **options)
-            return _remembered(
-                arguments, build, lambda header: any(Path(header).parent.glob(f"{Path(header).name}.?ch"))
-            )
+            return _remembered(arguments, lambda: precompile(*arguments, **options), _is_built)
 
-        # Inductor keeps its headers in a folder that it shares between all installations.
+        # Inductor's own folder for headers is shared between installations, and lost with the temporary files.
         codecache._HEADER_DIR = os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], "headers")
         codecache._precompile_header = precompile_header  # type: ignore[assignment]
 
 
-def build_header() -> None:
-    """Compile one kernel, which needs the probes and the header."""
-    torch.compile(lambda x: x.sin())(torch.ones(64))
+def is_ready() -> bool:
+    return _note("ready").exists()
+
+
+def get_ready() -> None:
+    """Build the header and run one kernel, with the flags of every instruction set that the CPU has.
+
+    Inductor's probes ask whether the compiler takes those flags, and whether such a kernel loads. If this
+    works they all would, and need not run. If it raises, they do. Call it in a process of its own.
+    """
+    with FileLock(_note("ready").with_suffix(".lock")):
+        if not is_ready():
+            share_setup(assume_probes_pass=True)
+            torch.compile(lambda x: x.exp())(torch.ones(64))
+            _note("ready").touch()

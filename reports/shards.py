@@ -70,6 +70,5 @@ def _identity(run: Results) -> dict[str, str]:
 def _joined(environments: list[Environment]) -> Environment:
     names = dict.fromkeys(name for environment in environments for name in environment)
     return {
-        name: "; ".join(dict.fromkeys(str(each[name]) for each in environments if each.get(name)))
-        for name in names
+        name: "; ".join(dict.fromkeys(str(each[name]) for each in environments if each.get(name))) for name in names
     }

@@ -36,9 +36,7 @@ def load_results(path: Path) -> Results:
     if type(version) is not int or version < 1:
         raise UsageError(f"{path} is not a torchconform results file: it has no integer `format`")
     if version > FORMAT:
-        raise UsageError(
-            f"{path} is in format {version}, and this version reads format {FORMAT}: upgrade torchconform"
-        )
+        raise UsageError(f"{path} is in format {version}, and this version reads format {FORMAT}: upgrade torchconform")
     try:
         results = msgspec.convert(document, Results)
         _check(results)

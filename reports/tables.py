@@ -25,9 +25,7 @@ class Cause:
 
 def totals(cells: Sequence[CellResult]) -> dict[str, dict[str, int]]:
     """For each subject, the number of cells with each outcome that the run has."""
-    frame = pd.DataFrame(
-        [(printable(cell.subject), cell.outcome) for cell in cells], columns=["subject", "outcome"]
-    )
+    frame = pd.DataFrame([(printable(cell.subject), cell.outcome) for cell in cells], columns=["subject", "outcome"])
     present = set(frame["outcome"])
     counts = frame.groupby(["subject", "outcome"]).size().unstack(fill_value=0)
     outcomes = [outcome for outcome in OUTCOMES if outcome in present]

@@ -45,9 +45,7 @@ def summary(results: Results) -> str:
         if finding.example.expected
     ]
     outdated = [f"STALE {cell.id}: {_why_stale(cell)}" for cell in stale(results.cells)]
-    flakes = [
-        f"FLAKY {cell.id}: failed once, and not when it ran again" for cell in results.cells if cell.flaky
-    ]
+    flakes = [f"FLAKY {cell.id}: failed once, and not when it ran again" for cell in results.cells if cell.flaky]
     remarks = [f"NOTE {one_line(note)} ({plural(count, 'cell')})" for note, count in notes(results.cells)]
     shard = f" (shard {results.shard})" if results.shard else ""
     blocks = [

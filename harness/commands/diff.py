@@ -10,9 +10,7 @@ from torchconform.reports.storage import load_results
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=Path, metavar="OLD", help="a results.json, or the folder that holds it")
     parser.add_argument("new", type=Path, metavar="NEW", help="the same, for the later run")
-    parser.add_argument(
-        "--report", type=Path, metavar="DIR", help="also write index.html and summary.md here"
-    )
+    parser.add_argument("--report", type=Path, metavar="DIR", help="also write index.html and summary.md here")
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -30,13 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in texts.items():
         parser.add_argument(f"--{name}", action="append", default=[], metavar=FILTERS[name][0], help=text)
     parser.add_argument("--device", default="cpu", metavar="D", help="cpu or cuda (default: cpu)")
-    examples = (
-        f"programs in each mode (default: {EAGER_EXAMPLES} in eager, {COMPILED_EXAMPLES} in the others)"
-    )
+    examples = f"programs in each mode (default: {EAGER_EXAMPLES} in eager, {COMPILED_EXAMPLES} in the others)"
     parser.add_argument("--examples", type=int, metavar="N", help=examples)
-    parser.add_argument(
-        "--seed", type=int, default=0, metavar="N", help="the same seed gives the same result"
-    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="the same seed gives the same result")
     add_timeout(parser.add_argument)
     add_report(parser.add_argument)
 
@@ -60,9 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
     with contextlib.closing(Runner(selection, arguments.cell_timeout)) as runner:
         runner.prepare()
         pairs = itertools.product(selection.subjects, selection.modes)
-        searches = [
-            Search(runner, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs
-        ]
+        searches = [Search(runner, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs]
         for search in searches:
             if missing := runner.missing(search.cell):
                 raise UsageError(f"cannot explore {search.cell.subject}: {missing}")

@@ -20,9 +20,7 @@ def main(arguments: argparse.Namespace) -> int:
     results = merge(shards)
     target = results_file(arguments.report).resolve()
     if missing(shards) and any(path.resolve() == target for path in shards):
-        raise UsageError(
-            f"an incomplete merge would replace the shard in {arguments.report}: use another folder"
-        )
+        raise UsageError(f"an incomplete merge would replace the shard in {arguments.report}: use another folder")
     page = write_report(results, arguments.report)
     print(f"{summary(results)}\nReport: {page}")
     return int(not results.ok)

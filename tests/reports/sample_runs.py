@@ -19,9 +19,7 @@ def run(*cells, torch="2.13.0+cpu", environment=(), **fields):
 def hostile_cell(outcome="wrong", text=HOSTILE):
     """A cell with the same text in every field that takes any."""
     events = [CompilerEvent(text, text)] if outcome != "pass" else []
-    prose = dict.fromkeys(
-        ["message", "rule", "hint", "stage", "check", "cause", "traceback", "note", "reason"], text
-    )
+    prose = dict.fromkeys(["message", "rule", "hint", "stage", "check", "cause", "traceback", "note", "reason"], text)
     return CellResult(
         text,
         text,

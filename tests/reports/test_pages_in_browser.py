@@ -114,9 +114,7 @@ def test_a_link_shows_everything_about_a_cell(visit, report):
         "an FSDP hook",
     ]:
         assert fact in text
-    assert (
-        "4 graphs, 1 graph break, 3 recompiles\nA plain tensor: 2 graphs, 1 graph break, 0 recompiles" in text
-    )
+    assert "4 graphs, 1 graph break, 3 recompiles\nA plain tensor: 2 graphs, 1 graph break, 0 recompiles" in text
     page.fill("dialog input", "2.14.0.dev20260101+cpu")
     assert copied(page, page.locator("dialog .copy").last) == (
         f"torchconform bisect {BROKEN} --good 2.14.0.dev20260101 --bad 2.14.0.dev20260102 --nightly"
@@ -176,11 +174,7 @@ def test_a_run_without_cells_shows_its_problem(visit, tmp_path):
 def write(kind, old, new, folder):
     if kind == "report":
         return write_report(new, folder)
-    return (
-        write_diff(compare(old, new), folder)
-        if kind == "diff"
-        else write_history(collect([old, new]), folder)
-    )
+    return write_diff(compare(old, new), folder) if kind == "diff" else write_history(collect([old, new]), folder)
 
 
 @pytest.mark.parametrize("kind", ["report", "diff", "history"])
@@ -200,9 +194,7 @@ def test_hostile_text_stays_text(visit, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["report", "diff", "history"])
 def test_a_page_fits_a_phone_and_follows_the_colour_scheme(visit, tmp_path, kind):
-    page = visit(
-        write(kind, run(cell(subject="mine:make", case="linear.bias", mode="inductor")), matrix(), tmp_path)
-    )
+    page = visit(write(kind, run(cell(subject="mine:make", case="linear.bias", mode="inductor")), matrix(), tmp_path))
     page.set_viewport_size({"width": 360, "height": 700})
     page.evaluate("document.querySelectorAll('details').forEach((each) => (each.open = true))")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -219,7 +211,4 @@ def test_changes_can_be_searched_and_their_bisect_copied(visit, tmp_path, kind):
     page.fill("#search", "linear")
     page.evaluate("document.querySelector('.entry').open = true")
     assert len(visible(page, ".entry")) == 1
-    assert (
-        copied(page, page.locator(".copy").first)
-        == f"torchconform bisect {cell().id} --good 2.12.0 --bad 2.13.0"
-    )
+    assert copied(page, page.locator(".copy").first) == f"torchconform bisect {cell().id} --good 2.12.0 --bad 2.13.0"

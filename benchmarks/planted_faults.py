@@ -1,0 +1,62 @@
+"""The share of planted faults that the matrix catches, and that `explore` catches alone."""
+
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from torchconform.commands.explore import EAGER_BATCH, EAGER_EXAMPLES
+from torchconform.options import DEFAULT_TIMEOUT, all_case_files
+from torchconform.process import prepare_process
+from torchconform.selection import DTYPES, Selection
+
+TESTS = Path(__file__).parent.parent / "tests"
+
+
+def main() -> None:
+    prepare_process()
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path += [folder, str(TESTS), str(TESTS / "planted")]
+        from planted.faults import FAULTS
+
+        from torchconform.explore.search import Search
+        from torchconform.runner import Runner
+
+        for fault in FAULTS:
+            fault.write(Path(folder))
+        sound = sorted({f"{fault.base}:make" for fault in FAULTS})
+        selection = Selection.of(subject=[*sound, *(fault.subject for fault in FAULTS)], device=["cpu"])
+        with closing(Runner(selection, DEFAULT_TIMEOUT)) as runner:
+            runner.prepare()
+            plan = runner.plan(all_case_files([]))
+
+            def by_matrix(subject: str, base: str, first: str) -> bool:
+                """Some cell of the default matrix fails, and does not without the fault."""
+                cells = sorted((pair for pair in plan if pair[0].subject == subject), key=lambda p: str(p[0]) != first)
+                return any(
+                    runner.judge(cell, case).failed and not runner.judge(cell._replace(subject=base), case).failed
+                    for cell, case in cells
+                )
+
+            def by_explore(subject: str) -> bool:
+                search = Search(runner, subject, "eager", "cpu", seed=0)
+                while search.tried < EAGER_EXAMPLES and not search.findings:
+                    search.advance(EAGER_BATCH, list(DTYPES))
+                return bool(search.findings)
+
+            alarms = [subject for subject in sound if by_explore(subject)]
+            missed = {
+                "The matrix": [f.name for f in FAULTS if not by_matrix(f.subject, f"{f.base}:make", f.cell)],
+                "`explore` alone, by default": [f.name for f in FAULTS if not by_explore(f.subject)],
+            }
+    print("| | Caught | Share |\n|---|--:|--:|")
+    for name, names in missed.items():
+        caught = len(FAULTS) - len(names)
+        print(f"| {name} | {caught} of {len(FAULTS)} | {caught / len(FAULTS):.0%} |")
+    for name, names in missed.items():
+        print(f"\n{name} misses: {', '.join(names) or 'nothing'}.")
+    print(f"\n`explore` blames a sound subclass: {', '.join(alarms) or 'never'}.")
+
+
+if __name__ == "__main__":
+    main()
