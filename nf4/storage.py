@@ -94,7 +94,7 @@ class Packed:
         length, size = values.numel(), grid.block_size
         code_count, blocks, groups = grid.inner_sizes(length)
         skipped, lead = grid.phase // size, grid.phase % size
-        tiles = _tiles(blocks, size, values)
+        tiles = _tiles(blocks, size, values, at_least=8)  # Its temporaries are several times a tile.
 
         def rows(tile: slice) -> Tensor:
             """These blocks, one to a row, with zeros where they reach outside `values`."""
@@ -121,7 +121,7 @@ class Packed:
 
     @property
     def length(self) -> int:
-        return (self.codes.numel() - self.grid.block_size) * 2 + self.odd
+        return (self.codes.numel() - self.grid.block_size) * 2 + int(self.odd)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
         """The same layout around `function` of each inner tensor."""
@@ -217,11 +217,12 @@ def _is_odd(length: int) -> bool:
     return True if length % 2 else False  # noqa: SIM210  (Dynamo keeps bool() of a symbol symbolic)
 
 
-def _tiles(blocks: int, block_size: int, like: Tensor) -> list[slice]:
+def _tiles(blocks: int, block_size: int, like: Tensor, at_least: int = 1) -> list[slice]:
     """Runs of blocks to work on in turn. Traced code takes just one, so its graph never grows."""
     if is_traced(like):
         return [slice(0, blocks)]
-    step = max(tile_size(like) // block_size, 1)
+    tile = min(tile_size(like), max(blocks * block_size // at_least, TILE // 20))
+    step = max(tile // block_size, 1)
     return [slice(first, min(first + step, blocks)) for first in range(0, blocks, step)]
 
 
