@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -15,10 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = [
     "TRACING_TYPES",
     "Op",
+    "dense_order",
     "hide_from_dynamo",
     "inference_like",
     "is_graph_epilogue",
     "is_traced",
+    "repair_strides",
     "return_and_correct_aliasing",
     "tree_leaves",
     "tree_map_only",
@@ -29,6 +31,7 @@ R = TypeVar("R")
 
 Op = torch._ops.OpOverload
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
+_MIXES_UP_STRIDES = torch.__version__ < "2.13"
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -47,6 +50,24 @@ def inference_like(tensor: torch.Tensor) -> contextlib.AbstractContextManager[ob
     if tensor.is_inference() == torch.is_inference_mode_enabled():
         return contextlib.nullcontext()
     return torch.inference_mode(tensor.is_inference())
+
+
+def dense_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The dimensions from innermost to outermost, where they are needed to repair the strides.
+
+    AOTAutograd in torch 2.11 gives a subclass that a graph returns its sizes in place of its symbolic strides.
+    """
+    if not _MIXES_UP_STRIDES or tensor.numel() == 0:
+        return ()
+    order = tuple(sorted((dim for dim, size in enumerate(tensor.shape) if size != 1), key=tensor.stride))
+    return order if repair_strides(order, tensor.shape, tensor.stride()) == tensor.stride() else ()
+
+
+def repair_strides(order: Sequence[int], size: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    repaired, step = list(stride), 1
+    for dim in order:
+        repaired[dim], step = step, step * size[dim]
+    return tuple(repaired)
 
 
 def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:

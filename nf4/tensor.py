@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4 import fsdp
-from torchconform.nf4.internals import TRACING_TYPES, Op, hide_from_dynamo, is_traced
+from torchconform.nf4.internals import TRACING_TYPES, Op, dense_order, hide_from_dynamo, is_traced, repair_strides
 from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed, Piece
 
 Handler = Callable[..., Any]
@@ -45,6 +45,8 @@ class Metadata:
     odd: bool
     # `__tensor_unflatten__` is told sizes and strides, but no offset.
     offset: int
+    # Empty, except on a PyTorch that needs it: see `dense_order`.
+    order: tuple[int, ...] = ()
 
 
 class NF4Tensor(Tensor):
@@ -117,12 +119,13 @@ class NF4Tensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Metadata]:
         if self.packed.blank and not is_traced(self.codes):
             self.packed.blank = False  # The caller may write to the inner tensors, or wrap them again.
-        return list(INNER_TENSORS), describe(self.packed, self.dtype, self.storage_offset())
+        return list(INNER_TENSORS), describe(self.packed, self.dtype, self.storage_offset(), dense_order(self))
 
     @classmethod
     def __tensor_unflatten__(
         cls, inner: dict[str, Tensor], metadata: Metadata, size: Sequence[int], stride: Sequence[int]
     ) -> "NF4Tensor":
+        stride = repair_strides(metadata.order, size, stride)
         return cls(inner["codes"], inner["scale_codes"], inner["group_scales"], metadata, size, stride)
 
     def _stable_hash_for_caching(self) -> str:
@@ -163,7 +166,7 @@ class NF4Tensor(Tensor):
         saved = {
             "format": SAVED_FORMAT,
             "inner": {name: getattr(self, name) for name in names},
-            "metadata": dict(vars(metadata)),
+            "metadata": {name: value for name, value in vars(metadata).items() if name != "order"},
             "size": tuple(self.shape),
             "stride": self.stride(),
             "requires_grad": self.requires_grad,
@@ -190,10 +193,10 @@ class NF4Tensor(Tensor):
         return self.with_storage(fsdp.LoadTarget(self.piece))
 
 
-def describe(packed: Packed, dtype: torch.dtype, offset: Offset) -> Metadata:
+def describe(packed: Packed, dtype: torch.dtype, offset: Offset, order: tuple[int, ...] = ()) -> Metadata:
     # int() makes the compiler guard on a symbolic offset, which metadata could not keep up to date.
     grid = packed.grid
-    return Metadata(dtype, grid.block_size, grid.blocks_per_group, grid.phase, packed.odd, int(offset))
+    return Metadata(dtype, grid.block_size, grid.blocks_per_group, grid.phase, packed.odd, int(offset), order)
 
 
 @functools.cache

@@ -93,3 +93,10 @@ def test_eager_use_does_not_import_dynamo():
 def test_inductor_scales_the_blocks_of_a_last_partial_group():
     scales = torch.compile(lambda t: storage.Grid(64, 256).per_block(t, slice(0, 600)) * 2, fullgraph=True)
     assert scales(torch.tensor([1.0, 2.0, 3.0])).tolist() == [2] * 256 + [4] * 256 + [6] * 88
+
+
+def test_a_result_with_symbolic_strides_has_the_right_values():
+    weight = to_nf4(torch.randn(10, 6))
+    copies = torch.compile(lambda w: (w.clone(), w.t().clone()), backend="aot_eager", dynamic=True)(weight)
+    assert torch.equal(copies[0], weight)
+    assert torch.equal(copies[1], weight.t())
