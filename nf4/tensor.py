@@ -147,6 +147,14 @@ class NF4Tensor(Tensor):
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.packed = other.packed
 
+    def share_memory_(self) -> "NF4Tensor":
+        for inner in self.packed.tensors:
+            inner.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(inner.is_shared() for inner in self.packed.tensors)
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 

@@ -43,3 +43,10 @@ def test_views_that_are_copied_together_still_share_storage(duplicate):
     base.zero_()
     assert not view.any()
     assert weight.all()
+
+
+def test_share_memory_moves_the_inner_tensors():
+    weight = to_nf4(torch.ones(4, 4))
+    assert not weight.is_shared()
+    assert weight.share_memory_().is_shared()
+    assert weight.all()
