@@ -33,8 +33,7 @@ def seconds(arguments: list[str], folder: str) -> float:
         cwd=folder,
         env=environment,
         check=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        capture_output=True,
     )
     return time.perf_counter() - started
 

@@ -22,7 +22,7 @@ class Compiled(TestCase):
             eager, compiled = (torch.autograd.grad(output.sum(), x) for output in (eager, compiled))
         if type(eager) is type(weight):
             eager, compiled = eager.get_original_weight(), compiled.get_original_weight()
-        self.assertEqual(eager, compiled, atol=0.5, rtol=0.02)
+        self.assertEqual(eager, compiled, atol=0.5, rtol=0.02)  # noqa: PT009
 
     @every_backend_and_dtype
     def test_cast(self, backend, dtype):

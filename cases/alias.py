@@ -25,7 +25,15 @@ COPIES = {
 }
 
 
-@each(VIEWS | {"data": lambda w: w.data})
+RESULTS = {
+    "scale": lambda w: w * 2,
+    "neg": lambda w: -w,
+    "cat": lambda w: torch.cat([w]),
+    "index": lambda w: w[torch.arange(128, device=w.device)],
+}
+
+
+@each(VIEWS | {"split": lambda w: w.split([128, 128])[0], "flat": lambda w: w.view(-1)})
 def test_view(cell: Cell, view: Callable[..., Any]) -> None:
     """A view shows what is later written to its source.
 
@@ -49,6 +57,26 @@ def test_copy(cell: Cell, copy: Callable[..., Any]) -> None:
     before = cell.read(result)
     overwrite(cell, weight)
     assert_equal(cell.read(result), before, "the copy, after a write to its source")
+
+
+@eager_only
+def test_data(cell: Cell) -> None:
+    """A write through .data reaches the tensor, though it leaves the version counter alone."""
+    weight = cell.subclass(256, 128)
+    cell.read(weight)
+    overwrite(cell, data := weight.data)
+    assert_equal(cell.read(weight), cell.read(data), "the tensor, after a write to its .data")
+
+
+@eager_only
+@each(RESULTS)
+def test_result(cell: Cell, op: Callable[..., Any]) -> None:
+    """Writing to the result of an op does not change its operand.
+
+    Copy the inner tensors that the op leaves as they are.
+    """
+    weight = cell.subclass(256, 128)
+    assert_independent(cell, op(weight), weight, "the result of an op on it")
 
 
 def test_write_to_clone(cell: Cell) -> None:

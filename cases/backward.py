@@ -31,6 +31,18 @@ def test_batched(cell: Cell) -> None:
     cell.assert_matches_dense(lambda x, w, b: F.linear(x, w, b), x, weight, cell.dense(256, requires_grad=True))
 
 
+def test_strided_gradient(cell: Cell) -> None:
+    """Gradients are right when the output's gradient is not contiguous.
+
+    Use reshape on it, and not view.
+    """
+    x, weight = cell.dense(2, 4, 128, requires_grad=True), cell.subclass(256, 128)
+    bias = cell.dense(256, requires_grad=True)
+    output = cell.run(lambda x, w, b: F.linear(x, w, b), x, weight, bias)
+    (output.transpose(0, 1) * cell.dense(4, 2, 256)).sum().backward()
+    cell.assert_agrees([x.grad, bias.grad], "the gradient")
+
+
 def test_vector(cell: Cell) -> None:
     """Gradients are right for an input with no batch dimension."""
     x, weight = cell.dense(128, requires_grad=True), cell.subclass(256, 128)
@@ -116,7 +128,9 @@ def test_saved_bytes(cell: Cell) -> None:
     assert held, "nothing was seen to be kept for backward, though the gradient needs the weight"
     extra = sum(size for address, size in _storages(held).items() if address not in _storages([x, weight]))
     stored, dense = sum(_storages([weight]).values()), weight.numel() * weight.dtype.itemsize
-    assert extra < dense, f"{extra:,} bytes are kept for backward, beside a weight that is stored in {stored:,}"
+    # A subclass that does not compress has no saving to lose.
+    allowed = dense - 1 if stored < dense else stored
+    assert extra <= allowed, f"{extra:,} bytes are kept for backward, beside a weight that is stored in {stored:,}"
     (output * cell.dense(8, 256)).sum().backward()
     cell.assert_agrees(x.grad, "the gradient")
 

@@ -33,14 +33,19 @@ LAYOUTS = {
 
 @eager_only
 def test_resembles(cell: Cell) -> None:
-    """The value read back resembles the source, and is not systematically too large, too small or shifted."""
+    """The value read back resembles the source, and is not systematically too large, too small or shifted.
+
+    Round to the nearest code, and clamp before casting: a cast truncates, and wraps around.
+    """
     source = cell.dense(256, 128)
     values, source = cell.read(cell.build(source)).double(), source.double()
     error = relative_error(values, source)
     assert error <= cell.subject.max_error, f"the relative error is {error:.2g}; {cell.subject.max_error} is allowed"
     # The best possible quantizer shrinks its values by the square of its error.
     slope = float((values * source).sum() / source.square().sum())
-    assert abs(slope - 1) <= 0.02 + 2 * error**2, f"the values come back {slope:.3f} times as large"
+    assert abs(slope - 1) <= 0.005 + 2 * error**2, f"the values come back {slope:.3f} times as large"
+    flipped = int((values * source < 0)[source.abs() > 2].sum())
+    assert not flipped, f"{flipped} of the largest values come back with the other sign"
     shift = float((values - source).mean())
     assert abs(shift) <= 0.002 + error / 2, f"the values come back shifted by {shift:.2g}"
 
@@ -164,6 +169,10 @@ def test_inner_tensors_need_no_grad(cell: Cell) -> None:
 
     Autograd belongs to the wrapper alone. Detach the source before quantizing it.
     """
-    for weight in (cell.subclass(256, 128), cell.build(cell.dense(256, 128, requires_grad=True)).detach()):
+    from_parameter = cell.build(cell.dense(256, 128, requires_grad=True))
+    for weight in (
+        cell.subclass(256, 128),
+        from_parameter.detach() if from_parameter.requires_grad else from_parameter,
+    ):
         names = [name for name, inner in inner_tensors(weight).items() if inner.requires_grad]
         assert not names, f"these inner tensors require grad: {', '.join(names)}"

@@ -14,6 +14,7 @@ SOURCES = {
     "built": lambda cell, w: w,
     "cast": lambda cell, w: w.to(other_dtype(cell)),
     "t": lambda cell, w: w.t(),
+    "square_t": lambda cell, w: cell.subclass(128, 128).t(),
     "rows": lambda cell, w: w[128:],
 }
 

@@ -6,20 +6,30 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each
+from torchconform import Cell, each, eager_only
 
 INPUT_SHAPES = {
     "vector": (128,),
     "one_row": (1, 128),
     "batched": (2, 4, 128),
+    "one_token": (8, 1, 128),
+    "many_rows": (1100, 128),
     "rank_4": (2, 2, 2, 128),
     "empty": (0, 128),
 }
 
-WEIGHT_SHAPES = {"square": (128, 128), "wide": (128, 256), "odd": (37, 51), "one_output": (1, 128)}
+WEIGHT_SHAPES = {
+    "square": (128, 128),
+    "wide": (128, 256),
+    "odd": (37, 51),
+    "one_output": (1, 128),
+    "ragged": (384, 192),
+    "large": (1152, 1024),
+}
 
 PRODUCTS = {
     "x_wt": lambda x, w, b: x @ w.t(),
+    "x_wT": lambda x, w, b: x @ w.T,
     "x_w": lambda x, w, b: x @ w,
     "w_x": lambda x, w, b: w @ x.t(),
     "mm": lambda x, w, b: torch.mm(x, w),
@@ -87,6 +97,15 @@ def test_weight(cell: Cell, shape: tuple[int, int]) -> None:
 def test_product(cell: Cell, product: Callable[..., Any]) -> None:
     """A product of matrices uses the weight as it is given, transposed only where the caller did that."""
     cell.assert_matches_dense(product, cell.dense(8, 128), cell.subclass(128, 128), cell.dense(128))
+
+
+@eager_only
+def test_draws_no_random_numbers(cell: Cell) -> None:
+    """F.linear leaves the random generator alone, so that dropout and checkpointing repeat."""
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    before = torch.get_rng_state()
+    F.linear(x, weight)
+    assert torch.equal(torch.get_rng_state(), before), "the random generator has advanced"
 
 
 def test_two_weights(cell: Cell) -> None:

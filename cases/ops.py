@@ -23,8 +23,31 @@ OPS = {
     "flip": lambda w, x: w.flip(0),
 }
 
+MORE_OPS = {
+    "from_dense": lambda w, x: x - w,
+    "from_scalar": lambda w, x: 1 - w,
+    "add_scalar": lambda w, x: w + 1,
+    "mul_by_row": lambda w, x: w * x[0],
+    "mul_by_column": lambda w, x: w * x[:, :1],
+    "promotion": lambda w, x: w + x.double(),
+    "square": lambda w, x: w.pow(2),
+    "relu": lambda w, x: w.relu(),
+    "clamp": lambda w, x: w.clamp(-0.5, 0.5),
+    "where": lambda w, x: torch.where(x > 0, w, x),
+    "keepdim": lambda w, x: w.sum(1, keepdim=True),
+    "mean": lambda w, x: w.mean(dim=-1),
+    "extremes": lambda w, x: (w.max(), w.amin(dim=0)),
+    "norm": lambda w, x: w.norm(dim=1),
+    "stack": lambda w, x: torch.stack([w, w], dim=1),
+    "repeat": lambda w, x: w.repeat(2, 1),
+    "roll": lambda w, x: w.roll(3, 0),
+    "tril": lambda w, x: w.tril(),
+    "pad": lambda w, x: F.pad(w, (0, 0, 128, 0)),
+    "einsum": lambda w, x: torch.einsum("bi,oi->bo", x, w),
+}
+
 LOOKUPS = {
-    "embedding": lambda w, rows: F.embedding(rows, w),
+    "embedding": lambda w, rows: F.embedding(rows.view(2, 2), w),
     "index": lambda w, rows: w[rows],
     "index_select": lambda w, rows: w.index_select(1, rows),
 }
@@ -37,6 +60,24 @@ def test_read(cell: Cell, op: Callable[..., Any]) -> None:
     Applying it to the codes alone, or to every inner tensor, does not. Dequantize, or refuse.
     """
     cell.assert_matches_dense(op, cell.subclass(256, 128), cell.dense(256, 128))
+
+
+@eager_only
+@each(MORE_OPS)
+def test_other(cell: Cell, op: Callable[..., Any]) -> None:
+    """An op on the weight gives the dense answer, with the dense shape and dtype.
+
+    Pass every argument on, in its order, to the op on the dequantized values. Or refuse.
+    """
+    cell.assert_matches_dense(op, cell.subclass(256, 128), cell.dense(256, 128))
+
+
+@eager_only
+def test_convolution(cell: Cell) -> None:
+    """A convolution with the weight gives the dense answer."""
+    x, weight, bias = cell.dense(2, 32, 4, 4), cell.subclass(128, 32, 2, 2), cell.dense(128, std=4)
+    # cuDNN may compute float32 in TF32, which is as coarse as float16.
+    cell.assert_matches_dense(F.conv2d, x, weight, bias, through=torch.float16 if x.is_cuda else None)
 
 
 @each(LOOKUPS)

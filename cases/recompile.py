@@ -118,6 +118,15 @@ def test_grad_mode(cell: Cell) -> None:
             cell.assert_agrees(linear(x, weight), "the result")
 
 
+def test_transposed_weight(cell: Cell) -> None:
+    """A square weight and its transpose do not share a graph that is right for only one of them.
+
+    Whatever tells them apart must be in the strides, the inner tensors, or metadata that compares unequal.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(128, 128)
+    _check_calls(cell, cell.compile(_linear), [(x, weight), (x, weight.t()), (x, weight)])
+
+
 @settings(spare_graphs=1)
 def test_view_offsets(cell: Cell) -> None:
     """A view at a new storage offset may cost a graph, but never gets the values at the old one."""

@@ -17,6 +17,7 @@ MISTAKES = {
     "matmul_sizes": lambda x, w: x @ w,
     "view_size": lambda x, w: w.view(100, 128),
     "view_of_t": lambda x, w: w.t().view(-1),
+    "beyond_the_storage": lambda x, w: w.as_strided((512, 128), (128, 1)),
     "row_out_of_range": lambda x, w: w[256],
     "dimension_out_of_range": lambda x, w: w.transpose(0, 2),
     "copy_size": lambda x, w: w.copy_(x),

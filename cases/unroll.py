@@ -68,6 +68,15 @@ def test_output(cell: Cell) -> None:
         assert ours == theirs, f"it flattens to {ours}, and in eager to {theirs}"
 
 
+def test_dynamic_output(cell: Cell) -> None:
+    """A subclass that leaves a graph with symbolic sizes has the right values.
+
+    __tensor_unflatten__ must use the sizes and strides that it is given.
+    """
+    clone = cell.compile(lambda w: w.clone(), dynamic=True)
+    cell.assert_agrees(clone(cell.subclass(384, 128)), "the output", exact=True)
+
+
 def test_gradient_type(cell: Cell) -> None:
     """The gradient of a weight that trains has the type that it has in eager mode."""
     x, weight = cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128, requires_grad=True)

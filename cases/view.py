@@ -5,17 +5,17 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from torchconform import Cell, each
+from torchconform import Cell, each, eager_only
 from torchconform.cases._views import VIEWS
 
 OTHER_VIEWS = {
-    "attribute_T": lambda w: (w.T, w.mT),
-    "same_dimension": lambda w: w.transpose(1, 1),
+    "same_dimension": lambda w: (w.transpose(1, 1), w.transpose(1, -1)),
     "reshape": lambda w: w.reshape(128, 256),
     "higher_rank": lambda w: w.view(4, 64, 128).transpose(0, 1),
-    "squeeze": lambda w: w.unsqueeze(-1).squeeze(-1),
+    "squeeze": lambda w: w[:1].unsqueeze(0).squeeze(0),
     "narrow": lambda w: w.narrow(0, 128, 128),
     "negative_bounds": lambda w: (w[-64:], w[:-64], w[200:999]),
+    "negative_dimension": lambda w: (w.narrow(-2, 128, 64), w.chunk(2, dim=-2)[1], w.select(-2, 3)),
     "column": lambda w: w[:, -3],
     "column_step": lambda w: w[:, ::2],
     "split": lambda w: w.split([100, 156]),
@@ -33,6 +33,7 @@ CHAINS = {
     "t_of_slice": lambda w: w[64:].t(),
     "reshape_of_t": lambda w: w.t().reshape(-1),
     "contiguous_t": lambda w: w.t().contiguous().view(-1),
+    "as_strided_of_slice": lambda w: w[128:].as_strided((64, 128), (128, 1)),
     "flat_slice": lambda w: w[128:].view(-1),
 }
 
@@ -75,6 +76,21 @@ def test_as_input(cell: Cell, view: Callable[..., Any]) -> None:
     """
     weight = view(cell.subclass(256, 128))
     cell.assert_matches_dense(lambda x, w: F.linear(x, w), cell.dense(8, weight.shape[1]), weight)
+
+
+def test_square_input(cell: Cell) -> None:
+    """A transposed square weight stays transposed inside compiled code.
+
+    Its sizes do not tell __tensor_unflatten__ which way it lies.
+    """
+    cell.assert_matches_dense(lambda x, w: F.linear(x, w), cell.dense(8, 128), cell.subclass(128, 128).t())
+
+
+# Dynamo reads a returned attribute outside the graph, so there is nothing to compile here.
+@eager_only
+def test_attributes(cell: Cell) -> None:
+    """T, mT and data have the dense tensor's shape and values."""
+    cell.assert_matches_dense(lambda w: (w.data, w.T, w.mT), cell.subclass(256, 128), exact=True)
 
 
 def test_slice_of_sliced_input(cell: Cell) -> None:

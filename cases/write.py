@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, each, eager_only
-from torchconform.checks import assert_equal, assert_independent, assert_is_linear, assert_resembles
+from torchconform.checks import assert_equal, assert_independent, assert_is_linear, assert_resembles, other_dtype
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -24,6 +24,24 @@ UPDATES = {
     "add": lambda w, other: w.add_(other, alpha=2),
     "neg": lambda w, other: w.neg_(),
     "out": lambda w, other: torch.add(other, other, out=w),
+}
+
+MORE_UPDATES = {
+    "fill": lambda w, other: w.fill_(1.5),
+    "clamp": lambda w, other: w.clamp_(-0.5, 0.5),
+    "divide": lambda w, other: w.div_(4),
+    "mul_by_tensor": lambda w, other: w.mul_(other[0].sign()),
+    "lerp": lambda w, other: w.lerp_(other, 0.5),
+    "addcmul": lambda w, other: w.addcmul_(other, other.sign(), value=-0.5),
+    "masked_fill": lambda w, other: w.masked_fill_(other > 0, 0),
+    "index_put": lambda w, other: w.index_put_((torch.arange(128, device=w.device),), other[:128]),
+    "foreach": lambda w, other: torch._foreach_add_([w], [other]),
+}
+
+PARTS = {
+    "rows": lambda w: w[128:],
+    "split": lambda w: w.split([128, 128])[0],
+    "columns": lambda w: w[:, :64],
 }
 
 
@@ -51,12 +69,30 @@ def test_copy_from_dense(cell: Cell) -> None:
     assert_resembles(cell, cell.read(weight), source, "the target")
 
 
+def test_copy_ragged(cell: Cell) -> None:
+    """copy_ stores every value of a weight that ends in the middle of a block or a group."""
+    weight, source = cell.subclass(384, 192), cell.dense(384, 192, std=3)
+    cell.run(lambda w, source: w.copy_(source), weight, source)
+    assert_resembles(cell, cell.read(weight)[-32:], source[-32:], "the last rows")
+
+
 def test_copy_broadcasts_and_casts(cell: Cell) -> None:
     """copy_ broadcasts its source, and keeps the target's shape and dtype."""
     weight, row = cell.subclass(256, 128), cell.dense(128, dtype=torch.float64)
     cell.run(lambda w, row: w.copy_(row), weight, row)
     cell.assert_agrees((weight.shape, weight.dtype), "the target's shape or dtype")
     assert_resembles(cell, cell.read(weight), row.expand(256, 128), "the target")
+
+
+def test_copy_from_another_dtype(cell: Cell) -> None:
+    """copy_ from an instance of another dtype leaves the target's dtype as it is."""
+    x, weight, source = cell.dense(8, 128), cell.subclass(256, 128), cell.subclass(256, 128, dtype=other_dtype(cell))
+    reads_as = None if cell.is_twin else cell.subject.read(weight).dtype
+    cell.run(lambda w, source: w.copy_(source), weight, source)
+    cell.assert_agrees(weight.dtype, "the target's dtype")
+    assert cell.is_twin or cell.subject.read(weight).dtype == reads_as, "the target reads back in another dtype"
+    assert_resembles(cell, cell.read(weight), cell.read(source).to(cell.dtype), "the target", source.dtype)
+    assert_is_linear(cell, F.linear(x, weight), x, weight, "a product with the target")
 
 
 def test_copy_from_a_view(cell: Cell) -> None:
@@ -88,10 +124,7 @@ def test_through(cell: Cell, view: Callable[..., Any]) -> None:
     before = cell.read(weight)
     source = cell.dense(*view(before).shape, std=2)
     cell.run(lambda w, source: view(w).copy_(source), weight, source)
-    after = cell.read(weight)
-    assert_resembles(cell, view(after), source, "the written part")
-    view(before).copy_(view(after))
-    assert_equal(after, before, "the part that was not written")
+    _check_part(cell, view, before, cell.read(weight), source)
 
 
 @each(UPDATES)
@@ -100,10 +133,60 @@ def test_in_place(cell: Cell, update: Callable[..., Any]) -> None:
 
     A fallback that dequantizes its arguments writes to a temporary. Have it refuse mutable ops.
     """
+    _check_update(cell, update)
+
+
+@eager_only
+@each(MORE_UPDATES)
+def test_update(cell: Cell, update: Callable[..., Any]) -> None:
+    """An in-place op changes the tensor's values, and not its codes alone.
+
+    Dequantize, apply the op, and store the result. Or refuse.
+    """
+    _check_update(cell, update)
+
+
+def _check_update(cell: Cell, update: Callable[..., Any]) -> None:
     weight, other = cell.subclass(256, 128), cell.dense(256, 128)
-    expected = update(cell.read(weight), other)
+    update(expected := cell.read(weight), other)
     cell.run(update, weight, other)
     assert_resembles(cell, cell.read(weight), expected, "the target")
+
+
+@eager_only
+@each(PARTS)
+def test_scale_a_part(cell: Cell, view: Callable[..., Any]) -> None:
+    """Scaling a view in place scales that part of its source, and nothing else."""
+    weight = cell.subclass(256, 128)
+    before = cell.read(weight)
+    view(weight).mul_(0.5)
+    _check_part(cell, view, before, cell.read(weight), view(before) * 0.5)
+
+
+@eager_only
+@each(PARTS)
+def test_zero_a_part(cell: Cell, view: Callable[..., Any]) -> None:
+    """Zeroing a view zeroes that part of its source, and nothing else."""
+    weight = cell.subclass(256, 128)
+    expected = cell.read(weight)
+    for tensor in (weight, expected):
+        view(tensor).zero_()
+    assert_equal(cell.read(weight), expected, "the source")
+
+
+def _check_part(
+    cell: Cell, view: Callable[..., Any], before: torch.Tensor, after: torch.Tensor, written: torch.Tensor
+) -> None:
+    assert_resembles(cell, view(after), written, "the written part")
+    view(before).copy_(view(after))
+    assert_equal(after, before, "the part that was not written")
+
+
+@eager_only
+def test_random(cell: Cell) -> None:
+    """normal_, which initialisers use, stores noise of the size asked for."""
+    std = float(cell.read(cell.subclass(256, 128).normal_(0, 5)).float().std())
+    assert abs(std - 5) < 1, f"the values have a standard deviation of {std:.2g}, not 5"
 
 
 def test_between_two_reads(cell: Cell) -> None:

@@ -200,6 +200,9 @@ class Cell:
         if self.subject.trainable is not None:
             return self.subject.trainable
         ones = torch.ones(128, 128, dtype=self.dtype, device=self.device)
+        # One that keeps its source's requires_grad promises a gradient, and is held to that.
+        if self._build(ones.tril().requires_grad_()).requires_grad:
+            return True
         weight = self._build(ones.tril())
         try:
             F.linear(ones, weight.requires_grad_()).sum().backward()

@@ -46,11 +46,13 @@ def quantization_error(cell: Cell) -> float:
     return relative_error(cell.read(cell.build(source)), source)
 
 
-def assert_resembles(cell: Cell, actual: torch.Tensor, source: torch.Tensor, what: str) -> None:
+def assert_resembles(
+    cell: Cell, actual: torch.Tensor, source: torch.Tensor, what: str, through: torch.dtype | None = None
+) -> None:
     """Storing `source` lost little more than the subject loses of an ordinary weight."""
     assert actual.shape == source.shape, f"{what}: shape {list(actual.shape)}, not {list(source.shape)}"
     error, usual = relative_error(actual, source), quantization_error(cell)
-    assert error <= 1.5 * usual + rounding(cell.dtype) + (0.01 if usual else 0), (
+    assert error <= 1.5 * usual + rounding(cell.dtype, through) + (0.01 if usual else 0), (
         f"{what}: the relative error is {error:.2g}, where an ordinary weight's is {usual:.2g}"
     )
 

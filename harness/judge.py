@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torchconform.catalog import Case
 from torchconform.control import CONTROLS, PLAIN
+from torchconform.hints import hint_for
 from torchconform.reports.results import STAGES, CellId, CellResult, CompilerEvent, Counts
 from torchconform.trial import Problem, Trial, without_figures
 
@@ -13,14 +14,6 @@ from torchconform.trial import Problem, Trial, without_figures
 _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit")
 COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
 SECOND_ROUND = "with a second set of inputs, "
-_HINTS = {
-    "as_strided": "The compiler rebuilds a view that enters or leaves a graph with aten.as_strided. Implement "
-    "that for each kind of view that the subclass has.",
-    "graph break": "The compiler runs the subclass's code on fake tensors, which have no values. Keep it free of "
-    ".item(), of branches on values, and of ops whose result's shape depends on values.",
-    "recompile": "Dynamo guards on the metadata of __tensor_flatten__. It should compare equal between "
-    "weights, and hold no sizes, values or identities. Keep sizes symbolic: int(size) specializes.",
-}
 
 
 class Judge:
@@ -39,11 +32,11 @@ class Judge:
             result.outcome, result.message, result.check = verdict.outcome, verdict.message, verdict.check
             if problem.round and problem.check not in COMPILER_CHECKS:
                 result.message = SECOND_ROUND + result.message
-            if result.failed:
+            if result.outcome == "unsupported":
+                result.cause = without_figures(verdict.message)
+            elif result.failed:
                 result.stage, result.traceback = stage, verdict.traceback
-                about = "as_strided" if "as_strided" in verdict.message and stage != "eager" else verdict.check
-                general = "" if self.case.settings.counts_only else _HINTS.get(about)
-                result.hint = general or self.case.hint
+                result.hint = hint_for(verdict, stage, self.case)
                 result.cause = verdict.cause or self._cause(verdict, stage)
         if trial.events.graph_breaks or trial.events.recompiles:
             self._add_events(result, trial)
@@ -54,11 +47,14 @@ class Judge:
         mode = self.cell.mode
         if problem.outcome == "timeout":
             return problem, ""
-        if problem.outcome in ("unsupported", "error") or problem.check == "compiled nothing":
-            # The compiler passes a refusal on in many forms, so eager mode says whether it is one.
+        if problem.outcome in ("unsupported", "error") or problem.check in COMPILER_CHECKS:
+            # The compiler passes an exception on in many forms, a break among them. Eager mode shows what it is.
             for eager in self._problems("eager"):
-                if eager.outcome == "unsupported" and problem.place in (eager.place, None):
-                    return eager, "eager"
+                same_call = problem.check in COMPILER_CHECKS or problem.place == eager.place
+                if eager.outcome in ("unsupported", "error") and same_call:
+                    problem = eager
+            if problem.outcome == "unsupported" and problem in self._problems("eager"):
+                return problem, "eager"
         stage = self._first_stage(problem)
         for control in CONTROLS:
             # What already fails in eager mode is not excused by a limit of the compiler.
@@ -99,7 +95,8 @@ class Judge:
         problems = []
         # Dynamo reports an op that is refused for fake tensors as a break, and then runs it uncompiled.
         refused = any(event.reason.startswith("NotImplementedError") for event in trial.events.graph_breaks)
-        for event in trial.events.graph_breaks:
+        # A break is logged at the case's line first, and then at the subject's own, which says more.
+        for event in reversed(trial.events.graph_breaks):
             shared = bool(who) or self._control_breaks_too(event, trial, mode)
             if shared and self.case.settings.may_break and trial.graphs:
                 continue

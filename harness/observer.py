@@ -37,7 +37,7 @@ def _graph_break(text: str) -> CompilerEvent:
     place = re.search(r"in user code at (.+):(\d+)", text)
     # The line above "Explanation" names the kind of break.
     kind = re.search(r"(?m)^(?:Graph Break Reason: )?(.+)\n\s+Explanation: (.*)", text)
-    reason = f"{kind[1]}: {kind[2]}" if kind else " ".join(text.split())
+    reason = f"{kind[1]}: {kind[2]}".rstrip(": ") if kind else " ".join(text.split())
     return CompilerEvent(reason[:500], short_location(*place.groups()) if place else "unknown")
 
 
@@ -46,6 +46,7 @@ def _recompile(text: str) -> CompilerEvent:
     # One guard is listed for each graph that could not be used, the newest first.
     guard = re.search(r"(?m)^\s+- \S+: (.*?)(?:\s+#.*)?$", text)
     reason = re.sub(r"\b\d{12,}\b", "<id>", guard[1] if guard else " ".join(text.split()))
+    reason = re.sub(r"___check_metadata_\S+", "the metadata of __tensor_flatten__ differs", reason)
     return CompilerEvent(reason[:500], short_location(*place.groups()) if place else "unknown")
 
 
@@ -68,7 +69,8 @@ def watching() -> Iterator[Events]:
     handler = _Handler(events)
     loggers = [logging.getLogger(name) for name in _LOGGERS]
     for logger in loggers:
-        logger.addHandler(handler)
+        # They were turned on for this handler alone, so they stay quiet afterwards too.
+        logger.handlers, logger.propagate = [logging.NullHandler(), handler], False
     try:
         yield events
     finally:

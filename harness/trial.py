@@ -131,4 +131,4 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
 def without_figures(text: str) -> str:
     """The text without what differs between the cells that one defect fails."""
     text = re.sub(r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double)\b", "DTYPE", text, flags=re.IGNORECASE)
-    return re.sub(r"\b0x[0-9a-f]+|\b\d[\d.e+-]*", "N", text)[:160]
+    return re.sub(r"\b0x[0-9a-f]+|(?<![A-Za-z\d])\d(?:[\d.,]|e[+-])*(?<![.,])", "N", text)[:160]

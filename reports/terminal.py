@@ -47,12 +47,17 @@ def summary(results: Results) -> str:
     outdated = [f"STALE {cell.id}: {_why_stale(cell)}" for cell in stale(results.cells)]
     flakes = [f"FLAKY {cell.id}: failed once, and not when it ran again" for cell in results.cells if cell.flaky]
     remarks = [f"NOTE {one_line(note)} ({plural(count, 'cell')})" for note, count in notes(results.cells)]
+    refusals = Counter(
+        f"{cell.subject}, {cell.cause}" for cell in results.cells if cell.outcome == "unsupported" and cell.cause
+    )
+    refused = [f"UNSUPPORTED {one_line(cause, 200)} ({plural(n, 'cell')})" for cause, n in refusals.most_common(3)]
     shard = f" (shard {results.shard})" if results.shard else ""
     blocks = [
         *capped(unexpected, "finding"),
         "\n".join(capped(known, "known finding")),
         "\n".join(capped(outdated, "stale expectation")),
         "\n".join(capped(flakes, "flake")),
+        "\n".join(refused),
         "\n".join(capped(remarks, "note")),
         "\n".join(f"PROBLEM {problem}" for problem in results.problems),
         _outcome_table(results.cells),

@@ -1,5 +1,6 @@
 """The matrix itself, on subjects whose verdicts are known."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -17,25 +18,19 @@ SUBCLASS_LIMITS = PLAIN_LIMITS | {
     "view.slice_of_sliced_input": BELOW_DYNAMO,
 }
 # What the reference refuses. docs/writing-a-subclass.md says why.
-REFUSALS = {
-    "backward.optimizer_step",
-    "write.in_place-add",
-    "write.in_place-mul",
-    "write.in_place-neg",
-    "write.in_place-out",
-    "write.through-columns",
-    "write.through-rows",
-    "write.transpose_in_place",
-}
+REFUSALS = re.compile(
+    r"backward.optimizer_step|write.(in_place-.*|update-(?!fill).*|scale_a_part-.*|random|transpose_in_place)"
+    r"|write.(through-rows|through-columns|zero_a_part-columns)"
+)
 
 
-def unexplained(folder, limits, refusals=()):
+def unexplained(folder, limits, refusals=None):
     return [
         f"{cell.id}: {cell.outcome}: {cell.message}"
         for cell in load_results(folder).cells
         if cell.outcome != "pass"
         and not (cell.outcome == "torch_limit" and cell.mode in limits.get(cell.case, ()))
-        and not (cell.outcome == "unsupported" and cell.case in refusals)
+        and not (cell.outcome == "unsupported" and refusals and refusals.fullmatch(cell.case))
     ]
 
 
@@ -44,7 +39,7 @@ def test_the_reference_passes(tmp_path):
     assert unexplained(tmp_path, SUBCLASS_LIMITS, REFUSALS) == []
     assert done.returncode == 0
     cells = load_results(tmp_path).cells
-    assert {cell.case for cell in cells if cell.outcome == "unsupported"} == REFUSALS
+    assert all(cell.outcome == "unsupported" for cell in cells if REFUSALS.fullmatch(cell.case))
     assert all(cell.graphs for cell in cells if cell.outcome == "pass" and cell.mode != "eager")
 
 

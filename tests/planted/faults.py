@@ -117,6 +117,12 @@ FAULTS = [
     affine("assumes_other_subclasses_are_ours", "dispatch.unknown_subclass_as_source", "    if isinstance(source, Affine):", "    if type(source) is not torch.Tensor:"),
     affine("fails_in_inference_mode", "context.inference_mode", "        if func._can_decompose() and", "        assert not torch.is_inference_mode_enabled()\n        if func._can_decompose() and"),
     affine("reads_values_when_traced", "flatten.fake", READ, READ.replace("self.step", "self.step.item()")),
+    affine("truncates", "build.resembles", "(values / step + zero).round()", "(values / step).trunc().add(zero)", "times as large"),
+    affine("scaling_shares_the_codes", "alias.result-scale", FALLBACK, f"    if func is aten.mul.Tensor and args[1:] == (2,):\n        return Affine(w.codes, w.step * 2, w.zero + 0, w.dtype)\n{FALLBACK}"),
+    affine("fills_the_codes", "write.update-fill", "        if func is aten.copy_.default:\n", "        if func is aten.fill_.Scalar:\n            return func(w.codes, args[1])\n        if func is aten.copy_.default:\n"),
+    rowwise("keeps_its_sources_graph", "build.inner_tensors_need_no_grad", "dense.detach().float()", "dense.float()", "scale"),
+    rowwise("squeezes_one_token", "linear.input-one_token", APPLY, f"{APPLY}.squeeze(-2)", "shape"),
+    rowwise("views_its_gradient", "backward.strided_gradient", "grad.reshape(-1", "grad.view(-1"),
     # Only a sequence of steps shows these.
     affine("stale_dense_cache", "write.between_two_calls", "        x, weight = dense(w), args[1]\n", "        x, weight = dense(w), args[1]\n        if type(weight.codes) is torch.Tensor:\n            return x @ weight.step.__dict__.setdefault(str((weight.stride(), weight.shape, weight.storage_offset())), weight.dequantize())\n"),
     affine("clone_of_a_part_is_flipped", "alias.copy-clone_of_rows", "for inner in (w.codes, w.step, w.zero)), dtype", "for inner in (w.codes if w.whole else w.codes.flip(0), w.step, w.zero)), dtype"),
