@@ -15,7 +15,7 @@ from torchconform.reports.errors import UsageError
 from torchconform.reports.results import CellId
 from torchconform.reports.terminal import describe
 from torchconform.selection import Selection
-from torchconform.server import RemoteRunner
+from torchconform.server import RemoteRunner, Server
 
 
 class Worker:
@@ -30,10 +30,18 @@ class Worker:
         self.digest = ""
 
     @functools.cached_property
+    def address(self) -> str:
+        """Where the server is. xdist's workers on the controller's machine are given the controller's."""
+        if shared := getattr(self.config, "workerinput", {}).get("server"):
+            return shared
+        server = Server(self.selection, self.config.option.cell_timeout)
+        self.config.add_cleanup(server.close)
+        return server.address
+
+    @functools.cached_property
     def runner(self) -> RemoteRunner:
-        runner = RemoteRunner(self.selection, self.config.option.cell_timeout)
+        runner = RemoteRunner(self.address)
         self.config.add_cleanup(runner.close)
-        runner.ask("prepare")
         return runner
 
     def cells_in(self, file: Path) -> list[tuple[CellId, Case]]:

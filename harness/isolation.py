@@ -62,14 +62,17 @@ class Child:
             if self.pipe.poll(max(0, self.deadline - time.monotonic()) + GRACE_SECONDS):
                 return self.pipe.recv()
         status = self.stop()
-        output = self.log.read_text(errors="replace")
-        # Keep the top of the stack, which faulthandler prints first.
-        start = max(output.rfind("Fatal Python error"), output.rfind("Timeout ("))
-        output = output[start:][:6000] if start >= 0 else output[-6000:]
+        output = self.last_words()
         if time.monotonic() >= self.deadline:
             raise Died("timeout", f"no result after {self.timeout:g} seconds", output)
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise Died("crash", f"the process {how}", output)
+
+    def last_words(self) -> str:
+        output = self.log.read_text(errors="replace")
+        # Keep the top of the stack, which faulthandler prints first.
+        start = max(output.rfind("Fatal Python error"), output.rfind("Timeout ("))
+        return output[start:][:6000] if start >= 0 else output[-6000:]
 
     def stop(self) -> int:
         if self._status is None:
@@ -106,5 +109,12 @@ def on_ranks(
             ready: list[Any] = wait(list(running), patience + GRACE_SECONDS)
             if not ready and given_up:
                 break
-            results.append(running.pop((ready or list(running))[0]).result())
+            try:
+                results.append(running.pop((ready or list(running))[0]).result())
+            except Died as died:
+                # The rank that gives up first is often only waiting for the one that hangs.
+                for pipe, other in running.items():
+                    pipe.poll(GRACE_SECONDS if died.outcome == "timeout" else 0)
+                    died.output += f"\nAnother rank:\n{other.last_words()}"
+                raise
         return results

@@ -41,6 +41,9 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_configure_node(node: Any) -> None:
     # A remote worker has no copy of the file.
     node.workerinput["known_failures"] = node.config.stash[_KNOWN_TEXT]
+    spec = node.gateway.spec
+    if spec.popen and not (spec.python or spec.chdir or spec.via):
+        node.workerinput["server"] = node.config.stash[WORKER].address
 
 
 @pytest.hookimpl(wrapper=True)

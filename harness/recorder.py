@@ -40,6 +40,7 @@ class Recorder:
     def pytest_testnodedown(self, node: Any) -> None:
         self.usage_error = self.usage_error or getattr(node, "workeroutput", {}).get("usage_error", "")
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not (record := getattr(report, "conformance", None)):
             return

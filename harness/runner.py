@@ -39,7 +39,6 @@ class Runner:
         self._may_warm_up = "cuda" not in self.offer.devices
         self._warm: set[str] = set()
         self._cleanup = contextlib.ExitStack()
-        self._getting_ready: Child | None = None
         self.problems: list[str] = []
         self.environment = {
             "torch": str(torch.__version__),
@@ -56,9 +55,12 @@ class Runner:
             if not toolchain.is_ready():
                 # The other modes' cells run meanwhile.
                 log = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "toolchain.log")
-                self._getting_ready = Child(toolchain.get_ready, _SETUP_SECONDS, log)
-                self._cleanup.callback(self._getting_ready.stop)
+                self._cleanup.callback(Child(toolchain.get_ready, _SETUP_SECONDS, log).stop)
         self.check_selection()
+        # What is warmed up now is shared by every worker.
+        for mode in self.selection.modes:
+            if mode != "inductor" or "compiler" not in self.environment or toolchain.is_ready():
+                self.warm_up(mode)
 
     def check_selection(self) -> None:
         for name in self.selection.subjects:
@@ -140,6 +142,8 @@ class Runner:
         def on_rank(rank: int, folder: Path) -> Trial:
             # The case's temporary files go with the folder, however the process ends.
             tempfile.tempdir = str(folder)
+            # The subject's module may have asked for more, and a thread pool does not survive a fork.
+            torch.set_num_threads(1)
             if ranks > 1:
                 _join_process_group(rank, ranks, folder, cell.device)
             subject = CONTROLS.get(cell.subject) or load_subject(cell.subject)
@@ -163,9 +167,7 @@ class Runner:
             toolchain.share_setup()
             # Vectorizing an index imports this, which would take longer than the rest of many cells.
             importlib.import_module("sympy.physics.units")
-            with contextlib.suppress(Died):
-                if self._getting_ready:
-                    self._getting_ready.result()
+            toolchain.wait_until_settled()
         if self._may_warm_up and (mode != "eager" or not self.selection.cells):
             # Whatever fails here fails again in the cells, which report it.
             with contextlib.suppress(Exception):
@@ -190,7 +192,10 @@ def _compile_something(mode: str) -> None:
     if compiler := compiler_for(mode):
         # In a build for an accelerator, autograd starts threads that a fork would lose, even with no device.
         x = torch.ones(8, 32, requires_grad=torch.accelerator.current_accelerator() is None)
-        output = compiler(lambda x, w: F.linear(x, w).exp())(x, Wrapper.wrap(torch.ones(4, 32)))
+        # The second result is the kernel that the toolchain has already built.
+        output, _ = compiler(lambda x, w, y: (F.linear(x, w), y.exp()))(
+            x, Wrapper.wrap(torch.ones(4, 32)), torch.ones(64)
+        )
         if x.requires_grad:
             output.sum().backward()
 

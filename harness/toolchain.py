@@ -99,13 +99,23 @@ def is_ready() -> bool:
     return _note("ready").exists()
 
 
+def _ready_lock() -> FileLock:
+    return FileLock(_note("ready").with_suffix(".lock"))
+
+
+def wait_until_settled() -> None:
+    """Wait for a `get_ready` that is under way in any process."""
+    with _ready_lock():
+        pass
+
+
 def get_ready() -> None:
     """Build the header and run one kernel, with the flags of every instruction set that the CPU has.
 
     Inductor's probes ask whether the compiler takes those flags, and whether such a kernel loads. If this
     works they all would, and need not run. If it raises, they do. Call it in a process of its own.
     """
-    with FileLock(_note("ready").with_suffix(".lock")):
+    with _ready_lock():
         if not is_ready():
             share_setup(assume_probes_pass=True)
             torch.compile(lambda x: x.exp())(torch.ones(64))

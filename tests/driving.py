@@ -3,10 +3,11 @@
 import contextlib
 import subprocess
 import sys
+from unittest import mock
 
 from torchconform.options import all_case_files
 from torchconform.selection import Selection
-from torchconform.server import RemoteRunner
+from torchconform.server import private_runner
 
 
 def python(*arguments, cwd, **options):
@@ -23,7 +24,6 @@ class Judged:
 
     def __init__(self, runner):
         self.runner = runner
-        runner.ask("prepare")
         self.cases = {str(cell): (cell, case) for cell, case in runner.ask("plan", all_case_files([]))}
 
     def __call__(self, cell_id):
@@ -36,10 +36,7 @@ class Judged:
 @contextlib.contextmanager
 def judging(folder, timeout=300, **filters):
     """Subjects are imported from the folder."""
-    sys.path.insert(0, str(folder))
-    try:
-        runner = RemoteRunner(Selection.of(**filters), timeout)
-    finally:
-        sys.path.remove(str(folder))
-    with contextlib.closing(runner):
+    with contextlib.ExitStack() as stack:
+        with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+            runner = stack.enter_context(private_runner(Selection.of(**filters), timeout))
         yield Judged(runner)

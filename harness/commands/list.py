@@ -1,9 +1,8 @@
 import argparse
-import contextlib
 
 from torchconform.options import DEFAULT_TIMEOUT, add_own_cases, all_case_files
 from torchconform.selection import Selection, add_filters
-from torchconform.server import RemoteRunner
+from torchconform.server import private_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     selection = Selection.from_options(arguments)
     files = all_case_files(arguments.cases)
-    with contextlib.closing(RemoteRunner(selection, DEFAULT_TIMEOUT)) as runner:
-        runner.ask("check_selection")
+    with private_runner(selection, DEFAULT_TIMEOUT, will_judge=False) as runner:
         plan = runner.ask("plan", files)
     print("\n".join(sorted(str(cell) for cell, _ in plan)), flush=True)
     return 0

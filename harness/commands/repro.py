@@ -1,11 +1,10 @@
 import argparse
-import contextlib
 import sys
 
 from torchconform.options import add_own_cases, add_timeout, all_case_files
 from torchconform.reports.errors import UsageError
 from torchconform.selection import Selection
-from torchconform.server import RemoteRunner
+from torchconform.server import private_runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     selection = Selection.of(cell=[arguments.cell])
-    with contextlib.closing(RemoteRunner(selection, arguments.cell_timeout)) as runner:
-        runner.ask("prepare")
+    with private_runner(selection, arguments.cell_timeout) as runner:
         ((cell, case),) = runner.ask("plan", all_case_files(arguments.cases))
         result = runner.ask("judge", cell, case)
         if result.outcome == "not_run":

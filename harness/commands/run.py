@@ -5,6 +5,7 @@ from typing import Any
 
 import pytest
 
+from torchconform.collection import WORKER
 from torchconform.options import add_own_cases, add_run_options, all_case_files, check_run_options
 from torchconform.reports.errors import UsageError
 from torchconform.selection import FILTERS, Selection
@@ -30,6 +31,8 @@ class _Command:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.recorder = session.config.pluginmanager.get_plugin("torchconform-recorder")
         self.recorder.prints_usage_error = False
+        # Connecting makes the server import torch, while xdist starts its workers.
+        _ = session.config.stash[WORKER].runner
         if distributor := session.config.pluginmanager.get_plugin("terminaldistreporter"):
             distributor.ensure_show_status = lambda: None
 
