@@ -86,7 +86,11 @@ class CellItem(pytest.Item):
 
     def runtest(self) -> None:
         worker = self.config.stash[WORKER]
-        result = worker.runner.ask("judge", self.cell, self.case)
+        try:
+            result = worker.runner.ask("judge", self.cell, self.case)
+        except UsageError as error:
+            worker.usage_error = self.session.shouldfail = str(error)
+            pytest.fail(str(error), pytrace=False)
         environment = worker.runner.ask("environment")
         expectations.mark(result, worker.known, environment["torch"])
         self.record = {

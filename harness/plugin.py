@@ -54,10 +54,12 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    worker = config.stash[WORKER]
-    worker.arrange(items)
-    if hasattr(config, "workeroutput"):
-        config.workeroutput["usage_error"] = worker.usage_error
+    config.stash[WORKER].arrange(items)
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["usage_error"] = session.config.stash[WORKER].usage_error
 
 
 @pytest.hookimpl(wrapper=True)

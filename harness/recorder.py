@@ -12,6 +12,7 @@ import pytest
 from torchconform import expectations
 from torchconform.collection import WORKER, CellItem
 from torchconform.reports.errors import UsageError
+from torchconform.reports.page import write_report
 from torchconform.reports.results import CellResult, Results
 from torchconform.reports.terminal import summary
 from torchconform.reports.text import one_line
@@ -27,10 +28,11 @@ class Recorder:
         self._clock = time.monotonic()
         self._planned: set[str] = set()
         self._closing_words = ""
+        # The report needs pandas, which can load while the cells run.
+        self._loading_pandas = threading.Thread(target=importlib.import_module, args=["pandas"])
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._planned = {item.nodeid for item in session.items if isinstance(item, CellItem)}
-        self.usage_error = self.config.stash[WORKER].usage_error
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
@@ -45,8 +47,7 @@ class Recorder:
         if not (record := getattr(report, "conformance", None)):
             return
         if not self.results.cells:
-            # The report needs pandas, which can load while the cells run.
-            threading.Thread(target=importlib.import_module, args=["pandas"]).start()
+            self._loading_pandas.start()
         self._planned.discard(report.nodeid)
         self.results.cells.append(msgspec.convert(record["cell"], CellResult))
         self.results.selection = record["selection"]
@@ -54,20 +55,19 @@ class Recorder:
         self.results.problems += [text for text in record["problems"] if text not in self.results.problems]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.usage_error = self.usage_error or self.config.stash[WORKER].usage_error
         try:
-            if self.usage_error:
-                raise UsageError(self.usage_error)
             if self.results.cells:
                 self._finish()
                 if session.exitstatus == pytest.ExitCode.OK and not self.results.ok:
                     session.exitstatus = pytest.ExitCode.TESTS_FAILED
         except UsageError as error:
-            self.usage_error = one_line(str(error))
-            session.exitstatus = 2
+            self.usage_error = self.usage_error or str(error)
+        if self.usage_error:
+            self.usage_error, session.exitstatus = one_line(self.usage_error, 600), 2
 
     def _finish(self) -> None:
-        from torchconform.reports.page import write_report
-
+        self._loading_pandas.join()
         results, options = self.results, self.config.option
         results.cells.sort(key=lambda cell: cell.id)
         results.seconds = round(time.monotonic() - self._clock, 3)

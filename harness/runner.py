@@ -1,6 +1,7 @@
 """The process that cells are forked from. It pays for imports and first compiles once, and runs no case itself."""
 
 import contextlib
+import errno
 import gc
 import importlib
 import os
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 
 from torchconform import toolchain
 from torchconform.blame import first_wrong_call
+from torchconform.cache import cache_folder
 from torchconform.catalog import Case, Settings, cases_in
 from torchconform.control import CONTROLS, Wrapper
 from torchconform.isolation import Child, Died, isolated, on_ranks
@@ -154,6 +156,8 @@ class Runner:
         except Died as died:
             cause = "it hangs" if died.outcome == "timeout" else str(died)
             return Trial([Problem(died.outcome, died.outcome, str(died), None, str(died), cause, died.output)])
+        if any(os.strerror(errno.ENOSPC) in problem.traceback for trial in trials for problem in trial.problems):
+            raise UsageError(f"the disk is full: cells write to {tempfile.gettempdir()} and {cache_folder()}")
         # The rank that stopped first has the cause. The others only lost their peer.
         return next((t for t in trials if not t.finished), None) or max(trials, key=lambda t: len(t.problems))
 
@@ -169,9 +173,11 @@ class Runner:
             importlib.import_module("sympy.physics.units")
             toolchain.wait_until_settled()
         if self._may_warm_up and (mode != "eager" or not self.selection.cells):
-            # Whatever fails here fails again in the cells, which report it.
-            with contextlib.suppress(Exception):
+            try:
                 _compile_something(mode)
+            except Exception as error:
+                # Anything else fails again in the cells, which report it.
+                toolchain.raise_if_at_fault(error)
         # Collections in a child would otherwise touch, and so copy, every page of the parent.
         gc.freeze()
 

@@ -23,6 +23,10 @@ from torchconform.reports.errors import UsageError
 from torchconform.reports.files import write_atomically
 
 
+# The builds of PyTorch whose kernels are kept. Each has a header of about 150 MB, and a nightly is a new build.
+KEPT_BUILDS = 8
+
+
 @functools.cache
 def cpp_compiler() -> str:
     """The version of the compiler that Inductor will use on the CPU."""
@@ -36,6 +40,13 @@ def cpp_compiler() -> str:
     return done.stdout.splitlines()[0]
 
 
+def raise_if_at_fault(error: Exception) -> None:
+    """A compiler that cannot build the simplest kernel would fail every cell, and blame the subject."""
+    if "CppCompileError" in f"{type(error).__name__} {error}":
+        said = next((line for line in str(error).splitlines() if "error:" in line), "it gave no reason")
+        raise UsageError(f"the C++ compiler cannot build Inductor's kernels: {said.strip()[-300:]}") from error
+
+
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -45,6 +56,9 @@ def use_kernel_cache() -> None:
     folder = cache_folder() / "kernels" / f"{torch.__version__}-{torch.version.git_version[:12]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        folder.touch()
+        for unused in sorted(folder.parent.iterdir(), key=os.path.getmtime)[:-KEPT_BUILDS]:
+            shutil.rmtree(unused, ignore_errors=True)
     except OSError as error:
         raise UsageError(f"cannot use the cache {folder}: {error.strerror}. Set TORCHCONFORM_CACHE") from error
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)

@@ -68,6 +68,19 @@ def test_a_missing_compiler_matters_only_to_inductor(tmp_path):
     assert torchconform("run", *ONE_CELL, "-n0", cwd=tmp_path, env=environment).returncode == 0
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
+def test_a_compiler_that_builds_nothing_blames_no_subject(tmp_path, workers):
+    compiler = tmp_path / "g++"
+    failing = "echo 'fatal error: Python.h: No such file' && exit 1"
+    compiler.write_text(f'#!/bin/sh\ncase "$1" in --version|-v) exec g++ "$@";; esac\n{failing}\n')
+    compiler.chmod(0o755)
+    environment = {**os.environ, "CXX": str(compiler), "TORCHCONFORM_CACHE": str(tmp_path)}
+    done = torchconform("run", *ONE_CELL, "--mode=inductor", workers, cwd=tmp_path, env=environment)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Python.h" in done.stderr
+    assert set(outcomes(tmp_path / "conformance-report").values()) == {"pass"}
+
+
 def test_a_blind_observer_fails_the_run(tmp_path):
     environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1"}
     done = torchconform("run", *ONE_CELL, "--mode=dynamo", "-n0", cwd=tmp_path, env=environment)
