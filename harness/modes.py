@@ -18,8 +18,10 @@ class Compiler:
         backend = torch._dynamo.lookup_backend("eager" if mode == "dynamo" else mode)
 
         def counting(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+            compiled = backend(graph, inputs)
+            # Only now, since Dynamo can be told to swallow the backend's exception and run uncompiled.
             self._graphs += 1
-            return backend(graph, inputs)
+            return compiled
 
         self._backend = counting
 

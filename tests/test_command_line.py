@@ -88,6 +88,23 @@ def test_a_blind_observer_fails_the_run(tmp_path):
     assert "canary" in load_results(tmp_path / "conformance-report").problems[0]
 
 
+def test_a_backend_whose_failure_is_swallowed_has_compiled_nothing(tmp_path):
+    module = """
+        import torch
+        from torchconform.nf4 import NF4Tensor, to_nf4
+
+        torch._dynamo.config.suppress_errors = True
+
+        @torch._dynamo.register_backend
+        def choosy(graph, inputs):
+            assert not any(isinstance(tensor, NF4Tensor) for tensor in inputs)
+            return graph
+    """
+    (tmp_path / "mine.py").write_text(textwrap.dedent(module))
+    assert torchconform("run", "--cell=mine:to_nf4/linear.plain/float32/cpu/choosy", cwd=tmp_path).returncode == 1
+    assert load_results(tmp_path / "conformance-report").cells[0].check == "compiled nothing"
+
+
 def test_a_run_in_which_nothing_passed_fails(tmp_path):
     done = torchconform("run", "--cell=nf4/write.in_place-neg/float32/cpu/eager", cwd=tmp_path)
     assert done.returncode == 1

@@ -30,7 +30,7 @@ def locate(cell: CellId, check: str, own_cases: list[Path], timeout: float, fold
     from torchconform.runner import Runner
 
     bisector: Any = compiler_bisector.CompilerBisector
-    selection = Selection((cell.subject,), (cell.case,), (cell.mode,), (cell.dtype,), (cell.device,), (cell,), "")
+    selection = Selection.of(cell=[str(cell)])
     files = filter(selection.may_want, all_case_files(own_cases))
     with contextlib.closing(Runner(selection, timeout)) as runner:
         runner.prepare()
