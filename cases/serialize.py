@@ -80,11 +80,12 @@ def test_shape(cell: Cell, shape: tuple[int, int]) -> None:
 @eager_only
 @each({name: ROUND_TRIPS[name] for name in ("deepcopy", "save")})
 def test_parameter(cell: Cell, round_trip: Callable[..., Any]) -> None:
-    """A parameter that was copied or stored is still one, and keeps its requires_grad."""
+    """A parameter that was copied or stored is still one, and any tensor keeps its requires_grad."""
     for requires_grad in (False, True):
         restored = round_trip(torch.nn.Parameter(cell.subclass(256, 128), requires_grad))
         assert isinstance(restored, torch.nn.Parameter), "the result is no longer an nn.Parameter"
         cell.assert_agrees(restored.requires_grad, "requires_grad")
+    cell.assert_agrees(round_trip(cell.subclass(256, 128).requires_grad_()).requires_grad, "requires_grad")
 
 
 @eager_only

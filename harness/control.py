@@ -56,8 +56,8 @@ class Wrapper(torch.Tensor):
 
     @classmethod
     def wrap(cls, dense: torch.Tensor) -> "Wrapper":
-        first = dense.clone()
-        return cls(first, dense.clone(), first.shape, first.stride())
+        first = dense.detach().clone()
+        return cls(first, first.clone(), first.shape, first.stride())
 
 
 class FunctionWrapper(Wrapper):

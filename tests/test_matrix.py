@@ -51,6 +51,15 @@ def test_a_plain_tensor_passes(tmp_path):
     assert done.returncode == 0
 
 
+def test_the_wrapper_controls_excuse_only_these_in_eager_mode(tmp_path):
+    """Whatever a control fails, no subject can be blamed for."""
+    (tmp_path / "c.py").write_text("from torchconform.control import CONTROLS\n_, plain, function = CONTROLS.values()")
+    torchconform("run", "--subject=c:plain", "--subject=c:function", "--mode=eager", "--dtype=float32", cwd=tmp_path)
+    cells = load_results(tmp_path / "conformance-report").cells
+    excused = {cell.case for cell in cells if cell.outcome not in ("pass", "unsupported")}
+    assert excused <= {"context.export", "context.op_in_inference_mode-t", "serialize.view-rows"}
+
+
 @pytest.mark.parametrize("subject", ["rowwise:make", "affine:make"])
 def test_a_small_sound_subclass_is_not_blamed(tmp_path, subject):
     options = ["--device=cpu", "--mode=eager", "--dtype=float16", f"--report={tmp_path}"]
