@@ -40,6 +40,8 @@ def main() -> None:
 
             def by_explore(subject: str) -> bool:
                 search = Search(runner, subject, "eager", "cpu", seed=0)
+                # Shrinking takes most of the time, and has no say in whether a fault is found.
+                search._shrink = lambda program, symptom: program
                 while search.tried < EAGER_EXAMPLES and not search.findings:
                     search.advance(EAGER_BATCH, list(DTYPES))
                 return bool(search.findings)

@@ -1,6 +1,7 @@
 """Drawing valid programs with hypothesis. Plain tensors of zeros tell which calls are valid, and their shapes."""
 
 import copy
+import functools
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -122,7 +123,9 @@ def _programs(draw: Any, dtypes: Sequence[str], compiled: bool) -> Program:
     return Program(dtype, tuple(pick.inputs.items()), tuple(steps))
 
 
-def generate(count: int, seed: str, dtypes: Sequence[str], compiled: bool) -> list[Program]:
+# Every subject gets the same programs, and drawing them takes as long as running them.
+@functools.lru_cache(maxsize=8)
+def generate(count: int, seed: str, dtypes: tuple[str, ...], compiled: bool) -> list[Program]:
     programs: list[Program] = []
 
     @hypothesis.seed(seed)
@@ -141,4 +144,4 @@ def generate(count: int, seed: str, dtypes: Sequence[str], compiled: bool) -> li
     with tempfile.TemporaryDirectory() as folder:
         set_hypothesis_home_dir(folder)
         collect()
-    return programs
+    return sorted(programs, key=lambda program: len(program.steps))

@@ -48,7 +48,7 @@ class Pool:
                 ours, theirs = self.tensors[x].grad, self.twins[x].grad
                 assert ours is not None and theirs is not None, f"{x} got no gradient through {name}"  # noqa: PT018
                 assert_close(cell.read(ours), theirs, tolerance, f"the gradient of {x} through {name}")
-        elif kind != "exact":
+        elif kind != "exact" and not torch.equal(twin, values):
             # From here on the twin holds what was really stored, so no later check has to allow for this loss.
             twin.copy_(values)
         self.tensors.update(results)

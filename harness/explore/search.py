@@ -62,8 +62,7 @@ class Search:
     def advance(self, count: int, dtypes: list[str]) -> None:
         """Run `count` more programs."""
         self.runner.warm_up(self.cell.mode)
-        programs = generate(count, f"{self.seed}/{self.tried}", dtypes, self.cell.mode != "eager")
-        programs.sort(key=lambda program: len(program.steps))
+        programs = generate(count, f"{self.seed}/{self.tried}", tuple(dtypes), self.cell.mode != "eager")
         for program, symptom in zip(programs, self._symptoms(programs), strict=True):
             worth_a_look = symptom.outcome in FAILURES and self._shrunk[symptom] < SHRUNK_PER_SYMPTOM
             outcome = self._investigate(program, symptom) if worth_a_look else symptom.outcome
