@@ -1,6 +1,7 @@
 """From trials to a verdict: whose fault a problem is, and at which stage it first appears."""
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -139,7 +140,8 @@ class Judge:
         if problem.check == "assertion":
             # Words alone name one defect wherever it shows. Figures do not, so the topic narrows those down.
             words = without_figures(problem.message)
-            return words if words == problem.message else f"{topic}: {words.partition(': ')[0]}"
+            what, colon, _ = words.partition(": ")
+            return words if not re.search(r"\d", problem.message) else f"{topic}: {what}{colon and ' is wrong'}"
         return f"{topic}: wrong {problem.check}, from {STAGES.get(stage, stage)} on"
 
     def _add_events(self, result: CellResult, trial: Trial) -> None:

@@ -22,7 +22,6 @@ from torchconform.cache import cache_folder
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import write_atomically
 
-
 # The builds of PyTorch whose kernels are kept. Each has a header of about 150 MB, and a nightly is a new build.
 KEPT_BUILDS = 8
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 import traceback
 import zlib
 from dataclasses import dataclass, field
@@ -131,4 +132,5 @@ def problem_from(error: BaseException, case_file: Path) -> Problem:
 def without_figures(text: str) -> str:
     """The text without what differs between the cells that one defect fails."""
     text = re.sub(r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double)\b", "DTYPE", text, flags=re.IGNORECASE)
-    return re.sub(r"\b0x[0-9a-f]+|(?<![A-Za-z\d])\d(?:[\d.,]|e[+-])*(?<![.,])", "N", text)[:160]
+    text = re.sub(r"\b0x[0-9a-f]+|(?<![A-Za-z\d])\d(?:[\d.,]|e[+-])*(?<![.,])", "N", text)
+    return textwrap.shorten(text, 160, placeholder=" ...")
