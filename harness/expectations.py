@@ -42,7 +42,9 @@ class Entry:
         return cell.outcome != "not_run" and among(self.cells) and not among(self.exceptions) and release in self.torch
 
     def describes(self, cell: CellResult) -> bool:
-        return cell.outcome == self.outcome and _glob(cell.message, f"*{self.message}*")
+        # Text that was copied from a page may have other spaces and line breaks.
+        message, words = (" ".join(text.split()) for text in (cell.message, self.message))
+        return cell.outcome == self.outcome and _glob(message, f"*{words}*")
 
 
 def _glob(text: str, pattern: str) -> bool:

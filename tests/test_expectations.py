@@ -124,6 +124,10 @@ def test_a_file_from_windows_reads_alike_and_keeps_its_line_ends(tmp_path):
     assert text.count("\n") == text.count("\r\n") > KNOWN.count("\n")
 
 
+def test_spaces_copied_from_a_page_match():
+    assert not is_unexpected(cell(BIAS, "wrong", MESSAGE), KNOWN.replace("values differ", "values\xa0differ"))
+
+
 def test_utf16_gets_one_line(tmp_path):
     (tmp_path / "known.toml").write_text(KNOWN, encoding="utf-16")
     with pytest.raises(UsageError, match="save it as UTF-8"):
