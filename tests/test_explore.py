@@ -18,6 +18,13 @@ def test_sound_subjects_raise_no_alarm(tmp_path):
     assert len(results.cells) == 6
 
 
+def test_goes_past_refusals_to_a_write_that_exposes_a_clone(tmp_path):
+    (fault,) = [fault for fault in FAULTS if fault.name == "clone_shares_codes"]
+    fault.write(tmp_path)
+    results = explore(tmp_path, f"--subject={fault.subject}")
+    assert "explore.clone_copy" in {cell.case for cell in results.cells if cell.outcome == "wrong"}
+
+
 def test_compiled_programs_raise_no_alarm(tmp_path):
     assert explore(tmp_path, "--mode=aot_eager", "--examples=8").ok
 

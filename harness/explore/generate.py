@@ -117,7 +117,9 @@ def _programs(draw: Any, dtypes: Sequence[str], compiled: bool) -> Program:
     pick.subclass(pick.one(*SHAPES), getattr(torch, dtype))
     steps = []
     for _ in range(pick.one(*range(2, MAX_STEPS + 1))):
-        if step := pick.step(pick.one(*OPS)):
+        # What the steps before it share, only a write can show. So a later step is often one.
+        writes = ["copy"] * 6 if steps else []
+        if step := pick.step(pick.one(*writes, *OPS)):
             steps.append(Step(step.op, step.result, step.expression, fused=compiled and pick.one(True, False)))
     hypothesis.assume(any(OPS[step.op].compiled for step in steps))
     return Program(dtype, tuple(pick.inputs.items()), tuple(steps))

@@ -65,6 +65,18 @@ class Program:
             lines.append(f"    pool.run(lambda {', '.join(operands)}: {{{', '.join(results)}}}, {options})")
         return "\n".join(lines) + "\n"
 
+    def unfused(self) -> "Program":
+        return replace(self, steps=tuple(replace(step, fused=False) for step in self.steps))
+
+    def without_line(self, line: int) -> "Program":
+        """Drop the step on that line of the unfused source, and the steps that need its result."""
+        index = len(self.steps) - 1 - (self.unfused().source().count("\n") - line)
+        gone = {self.steps[index].result} if index >= 0 else set()
+        for step in self.steps:
+            if gone.intersection(step.operands):
+                gone.add(step.result)
+        return replace(self, steps=tuple(step for step in self.steps if step.result not in gone))
+
     def shorter(self) -> Iterator["Program"]:
         """The program without one or two of its steps, or with a graph break more. Some of these are invalid."""
         for index in reversed(range(len(self.steps))):

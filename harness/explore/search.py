@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from torchconform.catalog import Case, cases_in
 from torchconform.explore.generate import generate
+from torchconform.explore.ops import OPS
 from torchconform.explore.program import RULE, Program
 from torchconform.isolation import Died, isolated
 from torchconform.judge import SECOND_ROUND
@@ -63,7 +64,14 @@ class Search:
         """Run `count` more programs."""
         self.runner.warm_up(self.cell.mode)
         programs = generate(count, f"{self.seed}/{self.tried}", tuple(dtypes), self.cell.mode != "eager")
-        for program, symptom in zip(programs, self._symptoms(programs), strict=True):
+        tried = list(zip(programs, self._symptoms(programs), strict=True))
+        # A subject that refuses many ops would otherwise end most programs before their second step.
+        if refused := [program for program, symptom in tried if symptom.outcome == "unsupported"]:
+            with suppress(Died):
+                trimmed = isolated(lambda: list(map(self._without_refusals, refused)), self.runner.timeout)
+                tried = [pair for pair in tried if pair[1].outcome != "unsupported"]
+                tried += zip(trimmed, self._symptoms(trimmed), strict=True)
+        for program, symptom in tried:
             worth_a_look = symptom.outcome in FAILURES and self._shrunk[symptom] < SHRUNK_PER_SYMPTOM
             outcome = self._investigate(program, symptom) if worth_a_look else symptom.outcome
             self._outcomes[program.dtype][outcome] += 1
@@ -88,11 +96,23 @@ class Search:
                 )
         return (Symptom.of(program, self._judge(program)) for program in programs)
 
-    def _glance(self, program: Program, subject: str) -> Symptom:
-        """One eager run, without the controls. Whatever it suspects is judged in full before it counts."""
+    def _first_problem(self, program: Program, subject: str) -> Problem | None:
         with _as_case(program) as case:
             trial = run_trial(case, load_subject(subject), program.dtype, self.cell.device, "eager", rounds=1)
-        return Symptom.of(program, trial.problems[0]) if trial.problems else Symptom("pass")
+        return next(iter(trial.problems), None)
+
+    def _glance(self, program: Program, subject: str) -> Symptom:
+        """One eager run, without the controls. Whatever it suspects is judged in full before it counts."""
+        problem = self._first_problem(program, subject)
+        return Symptom.of(program, problem) if problem else Symptom("pass")
+
+    def _without_refusals(self, program: Program) -> Program:
+        problem = self._first_problem(program.unfused(), self.cell.subject)
+        if problem and problem.outcome == "unsupported":
+            rest = program.without_line(problem.place)
+            if rest != program and any(OPS[step.op].compiled for step in rest.steps):
+                return self._without_refusals(rest)
+        return program
 
     def _judge(self, program: Program, with_script: bool = False) -> CellResult:
         with _as_case(program) as case:
