@@ -28,7 +28,9 @@ def test_a_compiler_that_lacks_the_cpus_best_instructions_is_probed(tmp_path):
     compiler = tmp_path / "g++"
     compiler.write_text('#!/bin/sh\ncase "$*" in *-mavx*|*-march=armv8*) exit 1;; esac\nexec g++ "$@"\n')
     compiler.chmod(0o755)
-    environment = {**os.environ, "CXX": str(compiler), "TORCHCONFORM_CACHE": str(tmp_path), "TMPDIR": str(tmp_path)}
+    # With a cache that the real compiler has filled, the probes would not be built at all.
+    caches = {"TORCHCONFORM_CACHE": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    environment = {**os.environ, "CXX": str(compiler), **caches}
     untouched, ours = (
         python("-c", setup + FLAGS, cwd=tmp_path, env=environment).stdout for setup in ("", WITH_SHORTCUT)
     )
