@@ -115,7 +115,7 @@ def _programs(draw: Any, dtypes: Sequence[str], compiled: bool) -> Program:
     pick = Picker(draw)
     dtype = pick.one(*dtypes)
     pick.subclass(pick.one(*SHAPES), getattr(torch, dtype))
-    steps = []
+    steps: list[Step] = []
     for _ in range(pick.one(*range(2, MAX_STEPS + 1))):
         # What the steps before it share, only a write can show. So a later step is often one.
         writes = ["copy"] * 6 if steps else []
