@@ -12,6 +12,7 @@ import torch
 
 from torchconform.cell import is_plain
 from torchconform.reports.errors import UsageError
+from torchconform.reports.text import one_line
 from torchconform.selection import DTYPES
 from torchconform.subjects import BUILT_IN, Subject, dequantize
 
@@ -27,8 +28,8 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {one_line(str(error))}"
 
 
 def subject_attribute(name: str) -> object:
@@ -37,7 +38,7 @@ def subject_attribute(name: str) -> object:
     try:
         found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module_name))
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import the subject {name}: {one_line(error)}") from error
+        raise UsageError(f"cannot import the subject {name}: {describe_error(error)}") from error
     _forget_racy_bytecode(set(sys.modules) - already)
     return found
 
@@ -76,7 +77,7 @@ def try_subject(name: str) -> tuple[str, str | None] | UsageError:
             try:
                 tensor = subject.build(torch.randn(_SHAPE, dtype=getattr(torch, dtype), device=device))
             except (Exception, SystemExit) as error:
-                failures.append(one_line(error))
+                failures.append(describe_error(error))
             else:
                 _check_built(name, subject, tensor)
                 return dtype, subject.package
@@ -95,7 +96,7 @@ def _check_built(name: str, subject: Subject, tensor: object) -> None:
     try:
         values = subject.read(tensor)
     except Exception as error:
-        raise UsageError(f"cannot read the subject {name} back: {reader} raised {one_line(error)}") from error
+        raise UsageError(f"cannot read the subject {name} back: {reader} raised {describe_error(error)}") from error
     if not isinstance(values, torch.Tensor) or not is_plain(values):
         kind = type(values).__name__
         raise UsageError(f"cannot read the subject {name} back: {reader} gave a {kind}, not a plain tensor. {advice}")

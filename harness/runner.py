@@ -20,7 +20,7 @@ from torchconform.catalog import Case, Settings, cases_in
 from torchconform.control import CONTROLS, Wrapper
 from torchconform.isolation import Child, Died, isolated, on_ranks
 from torchconform.judge import Judge
-from torchconform.loading import installed_version, load_subject, one_line, try_subject
+from torchconform.loading import describe_error, installed_version, load_subject, try_subject
 from torchconform.modes import OTHER_COMPILERS, check_mode, compiler_for
 from torchconform.observer import canary
 from torchconform.reports.errors import UsageError
@@ -185,7 +185,7 @@ class Runner:
         try:
             unseen = canary() if self._may_warm_up else isolated(canary, _SETUP_SECONDS)
         except Exception as error:
-            unseen = f"anything ({one_line(error)})"
+            unseen = f"anything ({describe_error(error)})"
         if unseen:
             self.problems.append(
                 f"The canary failed: on this PyTorch the observer did not see {unseen}, "
