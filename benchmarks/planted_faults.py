@@ -5,10 +5,10 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from torchconform.commands.explore import EAGER_BATCH, EAGER_EXAMPLES
-from torchconform.options import DEFAULT_TIMEOUT, all_case_files
-from torchconform.process import prepare_process
-from torchconform.selection import DTYPES, Selection
+from torchconform.cli.explore import EAGER_BATCH, EAGER_EXAMPLES
+from torchconform.plan.options import DEFAULT_TIMEOUT, all_case_files
+from torchconform.plan.selection import DTYPES, Selection
+from torchconform.worker.process import prepare_process
 
 TESTS = Path(__file__).parent.parent / "tests"
 
@@ -19,8 +19,8 @@ def main() -> None:
         sys.path += [folder, str(TESTS), str(TESTS / "planted")]
         from planted.faults import FAULTS
 
+        from torchconform.engine.runner import Runner
         from torchconform.explore.search import Search
-        from torchconform.runner import Runner
 
         for fault in FAULTS:
             fault.write(Path(folder))

@@ -17,7 +17,7 @@ from statistics import median
 
 from playwright.sync_api import sync_playwright
 
-from torchconform.reports.results import STAGES, CellResult, CompilerEvent, Counts, Results
+from torchconform.reports.format.results import STAGES, CellResult, CompilerEvent, Counts, Results
 from torchconform.reports.storage import save_results
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -33,7 +33,7 @@ FILTERS = [
 # Runs the command, then prints the peak memory of this process alone, in KiB.
 MEASURED = """
 import re, sys
-from torchconform.cli import main
+from torchconform.cli.main import main
 if main(sys.argv[1:]) > 1:
     sys.exit(2)
 print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])

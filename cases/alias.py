@@ -12,6 +12,7 @@ from torchconform.checks import (
     assert_independent,
     assert_resembles,
     assert_same_type,
+    assert_unchanged,
     overwrite,
 )
 
@@ -56,7 +57,7 @@ def test_copy(cell: Cell, copy: Callable[..., Any]) -> None:
     result = cell.assert_matches_dense(copy, weight, exact=True)
     before = cell.read(result)
     overwrite(cell, weight)
-    assert_equal(cell.read(result), before, "the copy, after a write to its source")
+    assert_unchanged(cell, result, before, "the copy, after a write to its source")
 
 
 @eager_only

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from torchconform import Cell, eager_only
-from torchconform.checks import assert_resembles, inner_tensors, overwrite
+from torchconform.checks import assert_close, assert_updated, overwrite, rounding, visible_inner_tensors
 
 
 def test_input_grad(cell: Cell) -> None:
@@ -81,9 +81,10 @@ def test_optimizer_step(cell: Cell) -> None:
     output = cell.run(lambda x, w: F.linear(x, w), cell.dense(8, 128), weight)
     (output * cell.dense(8, 256)).sum().backward()
     assert weight.grad is not None, "the weight got no gradient"
-    expected = cell.read(weight) - 0.5 * cell.read(weight.grad)
+    before = cell.read(weight)
+    expected = before - 0.5 * cell.read(weight.grad)
     torch.optim.SGD([weight], lr=0.5).step()
-    assert_resembles(cell, cell.read(weight), expected, "the weight after the step")
+    assert_updated(cell, cell.read(weight), before, expected, "the weight after the step")
 
 
 def test_checkpoint(cell: Cell) -> None:
@@ -159,10 +160,14 @@ def test_write_before_backward(cell: Cell) -> None:
     except RuntimeError as error:
         if "modified" not in str(error):
             raise
+        assert x.grad is None, "backward raised, but stored a gradient first"
     else:
         assert x.grad is not None, "the input got no gradient"
-        error_size = (cell.read(x.grad) - right).norm() / right.norm()
-        assert error_size < 0.5, "the gradient was computed from the new values, and nothing was raised"
+        found, stale = cell.read(x.grad), grad @ cell.read(weight)
+        assert (found - stale).norm() > right.norm() / 4, (
+            "the gradient comes from the new values, and nothing was raised"
+        )
+        assert_close(found, right, rounding(cell.dtype) + cell.subject.tolerance, "the gradient")
 
 
 def _run_and_watch(cell: Cell, x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
@@ -183,5 +188,5 @@ def _attributes(node: Any) -> list[torch.Tensor]:
 
 
 def _storages(tensors: list[torch.Tensor]) -> dict[int, int]:
-    storages = [inner.untyped_storage() for tensor in tensors for inner in inner_tensors(tensor).values()]
+    storages = [inner.untyped_storage() for tensor in tensors for inner in visible_inner_tensors(tensor).values()]
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

@@ -8,9 +8,9 @@ from torchconform import Cell, each, eager_only
 from torchconform.checks import (
     assert_equal,
     assert_resembles,
-    inner_tensors,
     quantization_error,
     relative_error,
+    visible_inner_tensors,
 )
 
 SHAPES = {
@@ -154,6 +154,8 @@ def test_strided(cell: Cell, view: Callable[[torch.Tensor], torch.Tensor]) -> No
 def test_nan_is_not_hidden(cell: Cell) -> None:
     """A NaN in the source is refused, or shows in the value read back, or leaves the other values right."""
     source = cell.dense(256, 128)
+    assert cell.read(cell.build(source)).isfinite().all(), "even without a NaN in the source, one is read back"
+    source = source.clone()
     source[5, 7] = torch.nan
     values = cell.read(cell.build(source))
     kept = values.isfinite() & source.isfinite()
@@ -174,5 +176,5 @@ def test_inner_tensors_need_no_grad(cell: Cell) -> None:
         cell.subclass(256, 128),
         from_parameter.detach() if from_parameter.requires_grad else from_parameter,
     ):
-        names = [name for name, inner in inner_tensors(weight).items() if inner.requires_grad]
+        names = [name for name, inner in visible_inner_tensors(weight).items() if inner.requires_grad]
         assert not names, f"these inner tensors require grad: {', '.join(names)}"

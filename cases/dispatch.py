@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from torchconform import Cell, eager_only, settings
-from torchconform.checks import assert_resembles
+from torchconform.checks import assert_resembles, flattened
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -103,8 +103,8 @@ def test_built_under_a_skipped_frame(cell: Cell) -> None:
     weight: Any = cell.subclass(256, 128)
     parts: tuple[Any, ...] = (weight,)
     rebuild = _clone_uncompiled
-    if hasattr(weight, "__tensor_flatten__"):
-        names, metadata = weight.__tensor_flatten__()
+    if not cell.is_twin:
+        names, metadata = flattened(weight)
         rebuild = _uncompiled(type(weight).__tensor_unflatten__)
         parts = ({name: getattr(weight, name) for name in names}, metadata, weight.shape, weight.stride())
     cell.assert_matches_dense(lambda x, parts: F.linear(x, rebuild(*parts)), x, parts)

@@ -11,7 +11,7 @@ from torchconform.checks import (
     assert_resembles,
     other_dtype,
 )
-from torchconform.pinning import allow_pinning
+from torchconform.trial.pinning import allow_pinning
 
 
 def test_plain(cell: Cell) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torchconform import Cell, each, eager_only
-from torchconform.checks import assert_same_type, inner_tensors, other_dtype
+from torchconform.checks import assert_same_type, flattened, other_dtype, visible_inner_tensors
 
 SOURCES = {
     "built": lambda cell, w: w,
@@ -19,12 +19,12 @@ SOURCES = {
 }
 
 
-def _flatten(tensor: Any) -> tuple[list[str], Any]:
-    """A tensor that wraps nothing is its own flat form."""
-    return tensor.__tensor_flatten__() if hasattr(tensor, "__tensor_flatten__") else ([], None)
-
-
-def _unflatten(like: Any, inner: dict[str, Any], metadata: Any) -> Any:
+def _rebuilt(cell: Cell, like: Any, holder: Any) -> Any:
+    """A tensor with the metadata of `like`, around the inner tensors of `holder`."""
+    if cell.is_twin:
+        return holder
+    names, metadata = flattened(like)
+    inner = {name: getattr(holder, name) for name in names}
     return type(like).__tensor_unflatten__(inner, metadata, like.shape, like.stride())
 
 
@@ -37,13 +37,13 @@ def test_round_trip(cell: Cell, source: Callable[..., Any]) -> None:
     and the offset.
     """
     weight = source(cell, cell.subclass(256, 128))
-    names, metadata = _flatten(weight)
-    inner = {name: getattr(weight, name) for name in names}
-    rebuilt = _unflatten(weight, inner, metadata) if names else weight
+    rebuilt = _rebuilt(cell, weight, weight)
     assert_same_type(rebuilt, weight, "the rebuilt tensor")
     cell.assert_agrees([weight, rebuilt], "the rebuilt tensor")
     assert rebuilt.stride() == weight.stride(), f"it has strides {rebuilt.stride()}, not {weight.stride()}"
-    assert _flatten(rebuilt)[0] == names, f"it flattens to {_flatten(rebuilt)[0]}, not to {names}"
+    if not cell.is_twin:
+        names, again = flattened(weight)[0], flattened(rebuilt)[0]
+        assert again == names, f"it flattens to {again}, not to {names}"
 
 
 @eager_only
@@ -53,9 +53,7 @@ def test_lists_every_tensor(cell: Cell) -> None:
     The compiler would take any other for a constant, and keep the first weight's.
     """
     first, second = cell.subclass(256, 128), cell.subclass(256, 128, std=3)
-    names, metadata = _flatten(first)
-    inner = {name: getattr(second, name) for name in names}
-    rebuilt = _unflatten(first, inner, metadata) if names else second
+    rebuilt = _rebuilt(cell, first, second)
     cell.assert_agrees(rebuilt, "a weight rebuilt from its inner tensors and another weight's metadata", exact=True)
 
 
@@ -65,7 +63,7 @@ def test_metadata_compares(cell: Cell) -> None:
 
     Dynamo guards on it with ==. Use plain values, tuples or a frozen dataclass.
     """
-    first, second = (_flatten(cell.subclass(256, 128))[1] for _ in range(2))
+    first, second = _metadata_of_two(cell)
     assert first == second, f"two equivalent weights have the metadata {first!r} and {second!r}"
     assert first == copy.deepcopy(first), f"the metadata {first!r} is not equal to its deep copy"
 
@@ -76,10 +74,15 @@ def test_metadata_hashes(cell: Cell) -> None:
 
     Freeze a dataclass. Lists and dicts around the objects are fine.
     """
-    first, second = (_objects(_flatten(cell.subclass(256, 128))[1]) for _ in range(2))
+    first, second = map(_objects, _metadata_of_two(cell))
     unhashable = [type(part).__name__ for part in first if type(part).__hash__ is None]
     assert not unhashable, f"the metadata holds an unhashable {', '.join(unhashable)}"
     assert first != second or hash(tuple(first)) == hash(tuple(second)), "equal metadata hashes differently"
+
+
+def _metadata_of_two(cell: Cell) -> list[Any]:
+    weights = cell.subclass(256, 128), cell.subclass(256, 128)
+    return [None if cell.is_twin else flattened(weight)[1] for weight in weights]
 
 
 def _objects(metadata: Any) -> list[Any]:
@@ -107,7 +110,7 @@ def test_fake(cell: Cell) -> None:
 def test_inner_devices(cell: Cell) -> None:
     """Every inner tensor is on the wrapper's device."""
     weight = cell.subclass(256, 128)
-    elsewhere = [name for name, inner in inner_tensors(weight).items() if inner.device != weight.device]
+    elsewhere = [name for name, inner in visible_inner_tensors(weight).items() if inner.device != weight.device]
     assert not elsewhere, f"these inner tensors are not on {weight.device}: {', '.join(elsewhere)}"
 
 

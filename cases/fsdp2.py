@@ -1,9 +1,8 @@
 """`fully_shard` on two ranks. The dense twin is the same model, unsharded."""
 
 import functools
-import tempfile
-from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconform import Cell, each, settings
 from torchconform.cases._models import LoraLinear, transformer
-from torchconform.checks import inner_tensors
-from torchconform.pinning import allow_pinning
+from torchconform.checks import visible_inner_tensors
+from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -51,7 +50,7 @@ def _by_block(cell: Cell, model: nn.Sequential, **options: Any) -> nn.Module:
 def _require_hooks(weight: torch.Tensor) -> None:
     """Without them FSDP treats the weight as dense values, and the subclass has promised nothing about shards."""
     if type(weight) is not nn.Parameter and not hasattr(weight, "fsdp_pre_all_gather"):
-        raise NotImplementedError("it has no fsdp_pre_all_gather")
+        raise SkipTest("the subject has no fsdp_pre_all_gather")
 
 
 def _whole(cell: Cell, tensor: Any) -> Any:
@@ -179,7 +178,7 @@ class _Collectives(TorchDispatchMode):
 
 
 def _bytes(tensor: torch.Tensor) -> int:
-    return sum(inner.untyped_storage().nbytes() for inner in inner_tensors(tensor).values())
+    return sum(inner.untyped_storage().nbytes() for inner in visible_inner_tensors(tensor).values())
 
 
 @on_two_ranks
@@ -188,7 +187,7 @@ def test_checkpoint(cell: Cell) -> None:
 
     Loading narrows the whole weight to each saved shard, and copies into that.
     """
-    folder = Path(tempfile.gettempdir(), "checkpoint")
+    folder = cell.folder / "checkpoint"
     saved, loaded = _shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
     _require_hooks(loaded.weight)
     try:

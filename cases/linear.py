@@ -103,9 +103,11 @@ def test_product(cell: Cell, product: Callable[..., Any]) -> None:
 def test_draws_no_random_numbers(cell: Cell) -> None:
     """F.linear leaves the random generator alone, so that dropout and checkpointing repeat."""
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    before = torch.get_rng_state()
+    generators = [torch, torch.cuda] if x.is_cuda else [torch]
+    before = [generator.get_rng_state() for generator in generators]
     F.linear(x, weight)
-    assert torch.equal(torch.get_rng_state(), before), "the random generator has advanced"
+    after = [generator.get_rng_state() for generator in generators]
+    assert all(map(torch.equal, after, before)), "the random generator has advanced"
 
 
 def test_two_weights(cell: Cell) -> None:

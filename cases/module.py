@@ -46,7 +46,7 @@ def test_to_dtype(cell: Cell) -> None:
     layer = linear_with(cell.subclass(256, 128).detach()).to(other)
     cell.assert_agrees(layer.weight, "the weight")
     if not cell.is_twin:
-        built = cell.subject.read(cell.subject.build(cell.read(layer.weight))).dtype
+        built = cell.subject.read(cell.build(cell.read(layer.weight))).dtype
         converted = cell.subject.read(layer.weight).dtype
         assert converted == built, f"it reads back as {converted}, and a weight built in {other} as {built}"
     cell.assert_agrees(cell.run(layer, cell.dense(8, 128, dtype=other)), "the result", depth=1.5)
@@ -85,11 +85,16 @@ def test_meta_initialisation(cell: Cell) -> None:
 
 def test_tied(cell: Cell) -> None:
     """Tied weights compute alike, and stay tied through module.to."""
+    cell.assert_matches_dense(_tied_layers(cell), cell.dense(8, 128), depth=2)
+    # Other layers, since PyTorch cannot convert a subclass parameter that compiled code refers to.
+    first, second = _tied_layers(cell).to(other_dtype(cell))
+    assert first.weight is second.weight, "the two layers no longer have the same weight"
+
+
+def _tied_layers(cell: Cell) -> nn.Sequential:
     first, second = linear_with(cell.subclass(128, 128, std=0.1)), nn.Linear(128, 128, bias=False)
     second.weight = first.weight
-    model = nn.Sequential(first, second).to(cell.device)
-    cell.assert_matches_dense(model, cell.dense(8, 128), depth=2)
-    assert first.weight is second.weight, "the two layers no longer have the same weight"
+    return nn.Sequential(first, second)
 
 
 def test_load_state_dict(cell: Cell) -> None:

@@ -1,14 +1,13 @@
 """Sending what backward needs to pinned host memory, and back."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
 
 from torchconform import Cell
-from torchconform.checks import assert_pinned, inner_tensors
-from torchconform.pinning import allow_pinning
+from torchconform.checks import assert_pinned, visible_inner_tensors
+from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -48,13 +47,22 @@ def test_save_on_cpu(cell: Cell) -> None:
     _check_offloading(cell, torch.autograd.graph.save_on_cpu(pin_memory=True))
 
 
-def _check_offloading(cell: Cell, hooks: AbstractContextManager[Any]) -> None:
+def _check_offloading(cell: Cell, hooks: torch.autograd.graph.saved_tensors_hooks) -> None:
     x, weight = cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128)
-    with hooks:
+    sizes = []
+
+    def pack(tensor: torch.Tensor) -> object:
+        sizes.append(tensor.numel())
+        return hooks.pack_hook(tensor)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, hooks.unpack_hook):
         output = cell.run(lambda x, w: F.linear(x, w), x, weight)
     # With the original wiped, the gradient can be right only if it comes from a real copy.
-    for inner in inner_tensors(weight).values():
+    for inner in visible_inner_tensors(weight).values():
         if inner.numel() >= weight.shape[0]:
             inner.data.zero_()
     (output * cell.dense(8, 256)).sum().backward()
     cell.assert_agrees(x.grad, "the gradient, computed from the offloaded copy")
+    if max(sizes, default=0) <= x.numel():
+        # backward.saves_through_hooks blames the subject for that.
+        raise SkipTest("the weight is not saved where hooks see it, so nothing of it was offloaded")

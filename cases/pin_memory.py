@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, settings
-from torchconform.checks import assert_equal, assert_pinned, assert_resembles
-from torchconform.pinning import allow_pinning
+from torchconform.checks import assert_pinned, assert_resembles, assert_unchanged
+from torchconform.trial.pinning import allow_pinning
 
 
 def test_inner_tensors(cell: Cell) -> None:
@@ -34,7 +34,7 @@ def test_own_memory(cell: Cell) -> None:
     pinned, before, source = weight.pin_memory(), cell.read(weight), cell.subclass(256, 128).cpu()
     cell.run(lambda pinned, source: pinned.copy_(source), pinned, source)
     assert_resembles(cell, cell.read(pinned), cell.read(source), "the pinned copy")
-    assert_equal(cell.read(weight), before, "the source, after a write to its pinned copy")
+    assert_unchanged(cell, weight, before, "the source, after a write to its pinned copy")
 
 
 def test_pinned_input(cell: Cell) -> None:

@@ -5,6 +5,7 @@ import io
 import pickle
 from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ def unpickled(tensor: torch.Tensor) -> Any:
         try:
             pickle.loads(pickle.dumps(inner.new_zeros(1)))
         except Exception as error:
-            raise NotImplementedError(f"PyTorch cannot pickle a plain {inner.dtype} tensor") from error
+            raise SkipTest(f"PyTorch cannot pickle a plain {inner.dtype} tensor") from error
     return pickle.loads(pickle.dumps(tensor))
 
 

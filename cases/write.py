@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, each, eager_only
-from torchconform.checks import assert_equal, assert_independent, assert_is_linear, assert_resembles, other_dtype
+from torchconform.checks import (
+    assert_equal,
+    assert_independent,
+    assert_is_linear,
+    assert_resembles,
+    assert_updated,
+    other_dtype,
+)
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -148,9 +155,10 @@ def test_update(cell: Cell, update: Callable[..., Any]) -> None:
 
 def _check_update(cell: Cell, update: Callable[..., Any]) -> None:
     weight, other = cell.subclass(256, 128), cell.dense(256, 128)
-    update(expected := cell.read(weight), other)
+    before = cell.read(weight)
+    update(expected := before.clone(), other)
     cell.run(update, weight, other)
-    assert_resembles(cell, cell.read(weight), expected, "the target")
+    assert_updated(cell, cell.read(weight), before, expected, "the target")
 
 
 @eager_only
@@ -177,7 +185,7 @@ def test_zero_a_part(cell: Cell, view: Callable[..., Any]) -> None:
 def _check_part(
     cell: Cell, view: Callable[..., Any], before: torch.Tensor, after: torch.Tensor, written: torch.Tensor
 ) -> None:
-    assert_resembles(cell, view(after), written, "the written part")
+    assert_updated(cell, view(after), view(before), written, "the written part")
     view(before).copy_(view(after))
     assert_equal(after, before, "the part that was not written")
 
@@ -197,9 +205,10 @@ def test_between_two_reads(cell: Cell) -> None:
         w.copy_(source)
         return old, F.linear(x, w)
 
-    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    old, new = cell.run(step, x, weight, cell.subclass(256, 128))
+    x, weight, source = cell.dense(8, 128), cell.subclass(256, 128), cell.subclass(256, 128)
+    old, new = cell.run(step, x, weight, source)
     cell.assert_agrees(old, "the read before the write")
+    assert_resembles(cell, cell.read(weight), cell.read(source), "the target")
     assert_is_linear(cell, new, x, weight, "the read after the write")
 
 

@@ -2,18 +2,18 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torchconform.catalog import each, eager_only, settings
+from torchconform.plan.catalog import each, eager_only, settings
 from torchconform.subjects import Subject
 
 if TYPE_CHECKING:
-    from torchconform.cell import Cell
+    from torchconform.trial.cell import Cell
 
 __all__ = ["Cell", "Subject", "each", "eager_only", "settings"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "Cell":
-        from torchconform.cell import Cell
+        from torchconform.trial.cell import Cell
 
         return Cell
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,5 @@
 import sys
 
-from torchconform.cli import main
+from torchconform.cli.main import main
 
 sys.exit(main())

@@ -7,25 +7,34 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from torchconform.bisect.environment import Environment, Unusable, last_line
-from torchconform.bisect.index import PYTORCH_NIGHTLIES, list_builds, newest_nightly, without_password
 from torchconform.bisect.observation import run_cells
 from torchconform.bisect.search import progress
-from torchconform.bisect.store import environment_for
-from torchconform.reports import findings, terminal
-from torchconform.reports.diff import Diff, compare
-from torchconform.reports.diff_page import write_diff
-from torchconform.reports.diff_text import to_markdown, to_text
+from torchconform.builds.environment import Environment, Unusable, last_line
+from torchconform.builds.index import PYTORCH_NIGHTLIES, list_builds, newest_nightly, without_password
+from torchconform.builds.store import environment_for
+from torchconform.reports.analysis import findings
+from torchconform.reports.analysis.diff import Diff, compare
+from torchconform.reports.analysis.history import collect
 from torchconform.reports.errors import UsageError
-from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, write_atomically
-from torchconform.reports.history import collect, write_history
-from torchconform.reports.page import write_report
-from torchconform.reports.results import CellResult, Results
+from torchconform.reports.files import (
+    PAGE_FILE,
+    REGRESSIONS_FILE,
+    RESULTS_FILE,
+    SUMMARY_FILE,
+    check_folder,
+    is_ours,
+    write_atomically,
+)
+from torchconform.reports.format.results import CellResult, Results
+from torchconform.reports.render import terminal
+from torchconform.reports.render.diff_page import write_diff
+from torchconform.reports.render.diff_text import to_markdown, to_text
+from torchconform.reports.render.history_page import write_history
+from torchconform.reports.render.page import write_report
 from torchconform.reports.storage import load_results, save_results
 from torchconform.reports.text import markdown_block, markdown_code
 
 RUNS_ON_HISTORY_PAGE = 365
-SUMMARY, REGRESSIONS = "summary.md", "regressions.md"
 # These keep a command line, and the findings in a job summary, within what systems take.
 _CELLS_PER_RERUN = 1000
 _SUMMARY_CHARACTERS = 50_000
@@ -48,6 +57,7 @@ class Night:
     def run(self) -> int:
         """Returns the exit status. A report and a summary are written whatever happens."""
         started = datetime.now(timezone.utc)
+        self._check_folders()
         self._remove_last_report()
         name = f"The {self.package} nightly"
         try:
@@ -113,7 +123,7 @@ class Night:
     def _explore(self, environment: Environment, subject: str, started: datetime) -> tuple[str, bool]:
         """Returns a line for the summary, and whether all was well. Each day has programs of its own."""
         progress(f"Exploring {subject}.\n")
-        folder = Path("explore", subject.replace(":", "-"))
+        folder = _explore_folder(subject)
         options = [f"--subject={subject}", f"--examples={self.examples}", f"--seed={started:%Y%m%d}"]
         process = environment.run("-m", "torchconform", "explore", *options, f"--report={self.report / folder}")
         command = markdown_code(" ".join(["torchconform explore", *options]))
@@ -133,11 +143,11 @@ class Night:
             "## This run",
             markdown_block(text[-_SUMMARY_CHARACTERS:]),
         ]
-        write_atomically(self.report / SUMMARY, ["\n\n".join(blocks), "\n"])
+        write_atomically(self.report / SUMMARY_FILE, ["\n\n".join(blocks), "\n"])
         if diff:
             write_diff(diff, self.report / "diff")
             if diff.regressed:
-                write_atomically(self.report / REGRESSIONS, [changes])
+                write_atomically(self.report / REGRESSIONS_FILE, [changes])
         runs = map(load_results, self._runs()[-RUNS_ON_HISTORY_PAGE:])
         write_history(collect(runs), self.report / "history")
         print("\n\n".join([text, *explored, to_text(diff) if diff else changes.rstrip()]))
@@ -147,21 +157,34 @@ class Night:
         """Such a night stays out of the history: it says nothing about any cell."""
         environment = {"torch": "unknown", "python": platform.python_version()}
         write_report(Results(environment, [], started.isoformat(timespec="seconds"), problems=[problem]), self.report)
-        write_atomically(self.report / SUMMARY, [f"# The nightly did not run\n\n{markdown_block(problem)}\n"])
+        write_atomically(self.report / SUMMARY_FILE, [f"# The nightly did not run\n\n{markdown_block(problem)}\n"])
         return UsageError(problem)
 
+    def _check_folders(self) -> None:
+        """Find out now, and not after hours of work, that a file of the user's is in the way."""
+        check_folder(self.history)
+        check_folder(self.report, RESULTS_FILE, PAGE_FILE, SUMMARY_FILE, REGRESSIONS_FILE)
+        check_folder(self.report / "diff", PAGE_FILE, SUMMARY_FILE)
+        check_folder(self.report / "history", PAGE_FILE)
+        for subject in self.subjects if self.examples else ():
+            check_folder(self.report / _explore_folder(subject), RESULTS_FILE, PAGE_FILE)
+
     def _remove_last_report(self) -> None:
-        """Only files that a night writes. One left from last night would be published as tonight's."""
+        """A file that is left from last night would be published as tonight's."""
         for pattern in (
-            SUMMARY,
-            REGRESSIONS,
+            SUMMARY_FILE,
+            REGRESSIONS_FILE,
             f"diff/{PAGE_FILE}",
-            f"diff/{SUMMARY}",
+            f"diff/{SUMMARY_FILE}",
             f"explore/*/{PAGE_FILE}",
             f"explore/*/{RESULTS_FILE}",
         ):
-            for file in self.report.glob(pattern):
+            for file in filter(is_ours, self.report.glob(pattern)):
                 file.unlink()
+
+
+def _explore_folder(subject: str) -> Path:
+    return Path("explore", subject.replace(":", "-"))
 
 
 def _settle(first: CellResult, second: CellResult | None) -> CellResult:

@@ -1,19 +1,22 @@
 """The pytest plugin. Load it with `-p torchconform.plugin`, or through `pytest_plugins`."""
 
+import contextlib
 import importlib.util
+import inspect
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from torchconform import expectations
-from torchconform.catalog import holds_cases
-from torchconform.collection import WORKER, CaseFile, CellItem, Worker
-from torchconform.options import add_run_options, check_run_options
-from torchconform.recorder import Recorder
+from torchconform.plan import expectations
+from torchconform.plan.catalog import holds_cases, is_built_in
+from torchconform.plan.options import add_run_options, check_run_options
+from torchconform.plan.selection import Selection
 from torchconform.reports.errors import UsageError
-from torchconform.selection import Selection
+from torchconform.session.collection import CELLS, CaseFile, CellItem, Cells
+from torchconform.session.recorder import Recorder
+from torchconform.session.signals import sigterm_interrupts
 
 _KNOWN_TEXT = pytest.StashKey[str]()
 
@@ -31,8 +34,11 @@ def pytest_configure(config: pytest.Config) -> None:
         known = expectations.parse(text, config.option.expect)
     except UsageError as error:
         pytest.exit(f"torchconform: {error}", returncode=2)
+    handlers = contextlib.ExitStack()
+    handlers.enter_context(sigterm_interrupts())
+    config.add_cleanup(handlers.close)
     config.stash[_KNOWN_TEXT] = text
-    config.stash[WORKER] = Worker(config, selection, known)
+    config.stash[CELLS] = Cells(config, selection, known)
     if not from_controller:
         config.pluginmanager.register(Recorder(config, selection.shard), "torchconform-recorder")
 
@@ -43,23 +49,39 @@ def pytest_configure_node(node: Any) -> None:
     node.workerinput["known_failures"] = node.config.stash[_KNOWN_TEXT]
     spec = node.gateway.spec
     if spec.popen and not (spec.python or spec.chdir or spec.via):
-        node.workerinput["server"] = node.config.stash[WORKER].address
+        node.workerinput["engine"] = node.config.stash[CELLS].address
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
     others = yield
-    return [CaseFile.from_parent(parent, path=file_path)] if holds_cases(file_path) else others
+    # A file that pytest collects itself may hold ordinary tests, so the next hook looks at each function.
+    is_pytests = any(type(other) is pytest.Module for other in others) and not is_built_in(file_path.resolve())
+    return [CaseFile.of(file_path, parent)] if not is_pytests and holds_cases(file_path) else others
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> Generator[None, Any, Any]:
+    """A function test_NAME(cell) is a case, unless a fixture or a parameter of the user's provides `cell`."""
+    made = yield
+    if not (isinstance(collector, pytest.Module) and isinstance(made, list) and inspect.isfunction(obj)):
+        return made
+    takes_cell = list(inspect.signature(obj).parameters)[:1] == ["cell"]
+    # mock.patch fills a parameter too, and pytest then asks for no fixture of that name.
+    unprovided = all("cell" in item.fixturenames and "cell" not in item._fixtureinfo.name2fixturedefs for item in made)
+    if takes_cell and unprovided and name.startswith("test_"):
+        return collector.config.stash[CELLS].items(collector, only=name)
+    return made
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    config.stash[WORKER].arrange(items)
+    config.stash[CELLS].arrange(items)
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     if hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["usage_error"] = session.config.stash[WORKER].usage_error
+        session.config.workeroutput["usage_error"] = session.config.stash[CELLS].usage_error
 
 
 @pytest.hookimpl(wrapper=True)

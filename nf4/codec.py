@@ -42,9 +42,13 @@ def encode_values(blocks: Tensor, scales: Tensor) -> Tensor:
     """The nearest level of each value, two to a byte, the first in the low half. One block to a row."""
     unit = blocks.float() / torch.where(scales > 0, scales, torch.inf)[:, None]
     # Count the midpoints below each value. In floats, that is many times faster than torch.bucketize.
-    codes = torch.zeros_like(unit)
-    for midpoint in MIDPOINTS:
-        codes += unit.clone().gt_(midpoint)
+    if is_traced(unit):
+        # Inductor would generate the code for `unit` again for each step of the loop below.
+        codes = (unit > torch.stack(_scalars(MIDPOINTS, unit.device))[:, None, None]).sum(0, dtype=unit.dtype)
+    else:
+        codes = torch.zeros_like(unit)
+        for midpoint in MIDPOINTS:
+            codes += unit.clone().gt_(midpoint)
     return torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16).to(torch.uint8)
 
 
@@ -68,7 +72,7 @@ def _level_pairs(device: torch.device) -> Tensor:
 
 def _levels_by_bits(codes: Tensor) -> Tensor:
     """Fastest under Inductor, whose lookups are slow: each bit of a code halves the candidates."""
-    code, levels = split_codes(codes), _levels(codes.device)
+    code, levels = split_codes(codes), _scalars(LEVELS, codes.device)
     for bit in (1, 2, 4, 8):
         is_set = code & bit != 0
         levels = [torch.where(is_set, high, low) for low, high in zip(levels[::2], levels[1::2], strict=True)]
@@ -77,12 +81,12 @@ def _levels_by_bits(codes: Tensor) -> Tensor:
 
 def levels_by_lookup(codes: Tensor) -> Tensor:
     """The only way that is short enough for Inductor to fuse it into a sum."""
-    return torch.stack(_levels(codes.device))[split_codes(codes)]
+    return torch.stack(_scalars(LEVELS, codes.device))[split_codes(codes)]
 
 
-def _levels(device: torch.device) -> list[Tensor]:
-    # Not torch.tensor(LEVELS): torch.export loses a constant that is made while it unrolls a subclass.
-    return [torch.full((), level, dtype=torch.float32, device=device) for level in LEVELS]
+def _scalars(values: tuple[float, ...], device: torch.device) -> list[Tensor]:
+    # Not torch.tensor(values): torch.export loses a constant that is made while it unrolls a subclass.
+    return [torch.full((), value, dtype=torch.float32, device=device) for value in values]
 
 
 def split_codes(codes: Tensor) -> Tensor:

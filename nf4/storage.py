@@ -72,7 +72,7 @@ class Packed:
     grid: Grid
     odd: bool  # Whether the length is odd: all that the size of `codes` does not tell.
 
-    # What FSDP2 and distributed checkpoints need in eager mode: see writes.py and fsdp.py.
+    # What FSDP2 and distributed checkpoints need in eager mode: see writes.py and distributed/fsdp.py.
     blank: bool = False
     padding_from: int | None = None
     arrived: dict[int, "Piece"] = field(default_factory=dict)

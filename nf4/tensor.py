@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchconform.nf4 import fsdp
+from torchconform.nf4.distributed import fsdp
 from torchconform.nf4.internals import TRACING_TYPES, Op, dense_order, hide_from_dynamo, is_traced, repair_strides
 from torchconform.nf4.storage import INNER_TENSORS, Grid, Packed, Piece
 
@@ -54,7 +54,7 @@ class NF4Tensor(Tensor):
 
     packed: Packed
 
-    # Everything happens below autograd, autocast and the composite operators, which so work unchanged.
+    # Everything happens below autograd, autocast and the composite operators, so those work unchanged.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -209,7 +209,7 @@ def describe(packed: Packed, dtype: torch.dtype, offset: Offset, order: tuple[in
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4 import codec
-from torchconform.nf4.fsdp import LoadTarget
+from torchconform.nf4.distributed.fsdp import LoadTarget
 from torchconform.nf4.geometry import as_piece, dense, same_order
 from torchconform.nf4.internals import Op, is_graph_epilogue, is_traced
 from torchconform.nf4.storage import Piece

@@ -12,7 +12,7 @@ import msgspec
 
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import RESULTS_FILE, write_atomically
-from torchconform.reports.results import Results
+from torchconform.reports.format.results import Results
 from torchconform.reports.text import one_line
 
 FORMAT = 1

@@ -5,6 +5,12 @@ from collections.abc import Iterable
 
 # What a terminal would act on or could not encode: control codes, direction overrides, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NUMBER = re.compile(r"\b0x[0-9a-f]+|(?<![A-Za-z\d])-?(?:\d(?:[\d.,]|e[+-])*(?<![.,])|(?:nan|inf)\b)")
+
+
+def mask_numbers(text: str, mask: str = "N") -> str:
+    """The text without the sizes, errors and addresses that differ between two sightings of one defect."""
+    return _NUMBER.sub(mask, text)
 
 
 def printable(text: str) -> str:

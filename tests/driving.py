@@ -1,42 +1,61 @@
 """Running torchconform as its users do."""
 
 import contextlib
+import os
 import subprocess
 import sys
+import textwrap
 from unittest import mock
 
-from torchconform.options import all_case_files
-from torchconform.selection import Selection
-from torchconform.server import private_runner
+from torchconform.engine.engine import Engine
+from torchconform.plan.options import Isolation, all_case_files
+from torchconform.plan.planning import Plan
+from torchconform.plan.selection import Selection
+from torchconform.reports.storage import load_results
+
+ONE_CELL = ["--case=linear.plain", "--mode=eager", "--dtype=float32"]
 
 
-def python(*arguments, cwd, **options):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900, **options)
+def python(*arguments, cwd, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900)
 
 
-def torchconform(*arguments, cwd, **options):
-    return python("-m", "torchconform", *arguments, cwd=cwd, **options)
+def torchconform(*arguments, cwd, **variables):
+    return python("-m", "torchconform", *arguments, cwd=cwd, **variables)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def outcomes(folder):
+    """By cell id, from a report or from the folder in which a run left the default one."""
+    report = folder / "conformance-report"
+    return {str(cell.id): cell.outcome for cell in load_results(report if report.exists() else folder).cells}
 
 
 class Judged:
-    """One runner for many cells, which saves importing torch for each."""
+    """One engine for many cells, which saves importing torch for each."""
 
-    def __init__(self, runner):
-        self.runner = runner
-        self.cases = {str(cell): (cell, case) for cell, case in runner.ask("plan", all_case_files([]))}
+    def __init__(self, engine, own_cases):
+        self.engine = engine
+        plan = Plan.of(engine.selection, engine, all_case_files(own_cases))
+        self.cases = {str(cell): (cell, plan.cells[cell]) for cell in plan.in_order()}
 
     def __call__(self, cell_id):
-        return self.runner.ask("judge", *self.cases[cell_id])
+        return self.engine.judge(*self.cases[cell_id])
 
     def script(self, result):
-        return self.runner.ask("script", self.cases[str(result.id)][1], result)
+        return self.engine.repro(self.cases[str(result.id)][1], result)
 
 
 @contextlib.contextmanager
-def judging(folder, timeout=300, **filters):
+def judging(folder, isolation=Isolation(), own_cases=(), **filters):  # noqa: B008
     """Subjects are imported from the folder."""
-    with contextlib.ExitStack() as stack:
-        with mock.patch.object(sys, "path", [str(folder), *sys.path]):
-            runner = stack.enter_context(private_runner(Selection.of(**filters), timeout))
-        yield Judged(runner)
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        engine = Engine(Selection.of(**filters), isolation)
+    with contextlib.closing(engine):
+        yield Judged(engine, list(own_cases))

@@ -1,13 +1,11 @@
-import os
 import textwrap
 
 import pytest
-from driving import python, torchconform
+from driving import ONE_CELL, outcomes, python, torchconform
 from planted.faults import FAULTS, affine
 
 from torchconform.reports.storage import load_results
 
-ONE_CELL = ["--case=linear.plain", "--mode=eager", "--dtype=float32"]
 BAD_SUBJECTS = """
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
@@ -19,10 +17,6 @@ def nothing(dense): pass
 def unreadable(dense): return TwoTensor(dense, dense)
 def dies(dense): __import__("os").abort()
 """
-
-
-def outcomes(folder):
-    return {str(cell.id): cell.outcome for cell in load_results(folder).cells}
 
 
 @pytest.mark.parametrize(
@@ -61,11 +55,11 @@ def test_a_wrong_call_gets_one_line(tmp_path, arguments, says):
 
 
 def test_a_missing_compiler_matters_only_to_inductor(tmp_path):
-    environment = {**os.environ, "CXX": "no-such-compiler"}
-    done = torchconform("run", "--case=linear.plain", "-n0", cwd=tmp_path, env=environment)
+    environment = {"CXX": "no-such-compiler"}
+    done = torchconform("run", "--case=linear.plain", "-n0", cwd=tmp_path, **environment)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "C++ compiler" in done.stderr
-    assert torchconform("run", *ONE_CELL, "-n0", cwd=tmp_path, env=environment).returncode == 0
+    assert torchconform("run", *ONE_CELL, "-n0", cwd=tmp_path, **environment).returncode == 0
 
 
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
@@ -74,16 +68,16 @@ def test_a_compiler_that_builds_nothing_blames_no_subject(tmp_path, workers):
     failing = "echo 'fatal error: Python.h: No such file' && exit 1"
     compiler.write_text(f'#!/bin/sh\ncase "$1" in --version|-v) exec g++ "$@";; esac\n{failing}\n')
     compiler.chmod(0o755)
-    environment = {**os.environ, "CXX": str(compiler), "TORCHCONFORM_CACHE": str(tmp_path)}
-    done = torchconform("run", *ONE_CELL, "--mode=inductor", workers, cwd=tmp_path, env=environment)
+    environment = {"CXX": str(compiler), "TORCHCONFORM_CACHE": str(tmp_path)}
+    done = torchconform("run", *ONE_CELL, "--mode=inductor", workers, cwd=tmp_path, **environment)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "Python.h" in done.stderr
     assert set(outcomes(tmp_path / "conformance-report").values()) == {"pass"}
 
 
 def test_a_blind_observer_fails_the_run(tmp_path):
-    environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1"}
-    done = torchconform("run", *ONE_CELL, "--mode=dynamo", "-n0", cwd=tmp_path, env=environment)
+    environment = {"TORCHDYNAMO_DISABLE": "1"}
+    done = torchconform("run", *ONE_CELL, "--mode=dynamo", "-n0", cwd=tmp_path, **environment)
     assert done.returncode == 1
     assert "canary" in load_results(tmp_path / "conformance-report").problems[0]
 
@@ -91,7 +85,8 @@ def test_a_blind_observer_fails_the_run(tmp_path):
 def test_a_backend_whose_failure_is_swallowed_has_compiled_nothing(tmp_path):
     module = """
         import torch
-        from torchconform.nf4 import NF4Tensor, to_nf4
+        from torchconform.nf4 import NF4Tensor
+        from torchconform.nf4 import to_nf4
 
         torch._dynamo.config.suppress_errors = True
 
@@ -153,27 +148,6 @@ def test_known_failures_from_accept_to_fix(tmp_path):
     assert "STALE" in done.stdout
 
 
-def test_own_cases_run_beside_ordinary_tests(tmp_path):
-    (tmp_path / "tests").mkdir()
-    (tmp_path / "tests" / "test_plain.py").write_text("def test_arithmetic():\n    assert 1 + 1 == 2\n")
-    own = """
-        def test_doubles(cell):
-            "Doubling doubles."
-            cell.assert_matches_dense(lambda w: w * 2, cell.subclass(256, 128))
-
-        def test_checks_nothing(cell):
-            pass
-    """
-    (tmp_path / "tests" / "test_mine.py").write_text(textwrap.dedent(own))
-    plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--mode=eager", "--dtype=float32"]
-    done = python(*plugin, "tests", cwd=tmp_path)
-    assert "1 failed, 2 passed" in done.stdout
-    assert outcomes(tmp_path / "conformance-report") == {
-        "nf4/mine.doubles/float32/cpu/eager": "pass",
-        "nf4/mine.checks_nothing/float32/cpu/eager": "wrong",
-    }
-
-
 def test_results_come_back_from_a_worker_that_has_no_file_of_ours(tmp_path):
     (tmp_path / "known.toml").write_text('[[known]]\ncells = "*/linear.bias/*"\noutcome = "wrong"\nreason = "stale"')
     plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--pyargs", "torchconform.cases", *ONE_CELL]
@@ -185,5 +159,6 @@ def test_results_come_back_from_a_worker_that_has_no_file_of_ours(tmp_path):
 
 def test_installing_loads_no_plugin_and_importing_loads_no_torch(tmp_path):
     assert "--subject" not in python("-m", "pytest", "--help", cwd=tmp_path).stdout
-    program = "import sys, torchconform.plugin, torchconform.reports.page; sys.exit('torch' in sys.modules)"
+    modules = "torchconform.plugin, torchconform.cli.run, torchconform.reports.render.page"
+    program = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert python("-c", program, cwd=tmp_path).returncode == 0

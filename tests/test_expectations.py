@@ -1,8 +1,9 @@
 import pytest
 
-from torchconform import expectations
+from torchconform.plan import expectations
+from torchconform.plan.accept import accept
 from torchconform.reports.errors import UsageError
-from torchconform.reports.results import CellId, CellResult
+from torchconform.reports.format.results import CellId, CellResult
 
 # Format 1. Every later version must read this.
 KNOWN = """\
@@ -85,9 +86,9 @@ def test_a_mistake_is_named(old, new, says):
 def accepted(tmp_path, cells, content=KNOWN):
     path = tmp_path / "known.toml"
     path.write_bytes(content.encode())
-    expectations.accept(path, cells, "2.13.0")
+    accept(path, cells, "2.13.0")
     text = path.read_bytes().decode()
-    assert not any(is_unexpected(result, text) for result in cells)
+    assert not any(is_unexpected(result, text.removeprefix("\ufeff")) for result in cells)
     return text
 
 
@@ -121,6 +122,7 @@ def test_accept_removes_fixed_cells_and_keeps_every_comment(tmp_path, modes):
 
 def test_a_file_from_windows_reads_alike_and_keeps_its_line_ends(tmp_path):
     text = accepted(tmp_path, [cell(BIAS, "pass")], "\ufeff" + KNOWN.replace("\n", "\r\n"))
+    assert text.startswith("\ufeff")
     assert text.count("\n") == text.count("\r\n") > KNOWN.count("\n")
 
 
@@ -132,3 +134,43 @@ def test_utf16_gets_one_line(tmp_path):
     (tmp_path / "known.toml").write_text(KNOWN, encoding="utf-16")
     with pytest.raises(UsageError, match="save it as UTF-8"):
         expectations.read_text(tmp_path / "known.toml")
+
+
+@pytest.mark.parametrize("cells", [f'"{BIAS}"', '"m:f/linear.*"', f'["{BIAS}", "m:f/a.b/float32/cpu/eager"]'])
+def test_accept_leaves_what_an_entry_says_of_other_releases(tmp_path, cells):
+    text = accepted(tmp_path, [cell(BIAS, "pass")], KNOWN.replace('"m:f/linear.*"', cells))
+    assert not is_unexpected(cell(BIAS, "wrong", MESSAGE), text, torch="2.12.1")
+    assert is_unexpected(cell(BIAS, "wrong", MESSAGE), text, torch="2.14.0")
+    assert comments(text) == comments(KNOWN)
+
+
+def test_accept_removes_an_entry_for_just_this_release(tmp_path):
+    known = KNOWN.replace('"m:f/linear.*"', f'"{BIAS}"').replace(">=2.12,<2.14", "==2.13.0")
+    assert "the bias is dropped" not in accepted(tmp_path, [cell(BIAS, "pass")], known)
+
+
+def test_accept_keeps_the_users_reason_for_a_failure_that_has_changed(tmp_path):
+    cells = [cell(f"m:f/view.t/float32/cpu/{mode}", "wrong", "other words") for mode in ("eager", "dynamo")]
+    accepted(tmp_path, cells)
+    assert [result.reason for result in cells] == ["no transpose, see bug #12"] * 2
+
+
+def test_accept_keeps_a_comment_that_begins_like_another(tmp_path):
+    known = KNOWN.replace("# first", "# see 12").replace('dynamo",', 'dynamo",  # see 123')
+    text = accepted(tmp_path, [cell("m:f/view.t/float32/cpu/eager", "pass")], known)
+    assert sorted(comments(text)) == sorted(comments(known))
+
+
+def test_accept_ends_a_long_message_at_a_word(tmp_path):
+    words = "the result differs by 0.25 and " * 4
+    text = accepted(tmp_path, [cell("m:f/to.dtype/float32/cpu/eager", "wrong", words + "that is allowed")])
+    assert expectations.parse(text, "known.toml")[-1].message == "the result differs by * and " * 3 + "the result"
+
+
+def test_accept_writes_through_a_link_and_keeps_the_mode(tmp_path):
+    target = tmp_path / "shared.toml"
+    target.touch(0o640)
+    (tmp_path / "known.toml").symlink_to(target)
+    assert accepted(tmp_path, [cell(BIAS, "pass")]) == target.read_text() != KNOWN
+    assert (tmp_path / "known.toml").is_symlink()
+    assert target.stat().st_mode & 0o777 == 0o640

@@ -33,9 +33,11 @@ def test_finds_and_shrinks_a_fault_of_two_steps_the_same_way_twice(tmp_path):
     TWO_STEPS.write(tmp_path)
     first, second = (explore(tmp_path, f"--subject={TWO_STEPS.subject}", "--examples=500") for _ in range(2))
     assert [(cell.id, cell.message) for cell in first.cells] == [(cell.id, cell.message) for cell in second.cells]
-    shortest = min((cell for cell in first.cells if cell.failed), key=lambda cell: cell.script.count("pool.run"))
-    assert shortest.script.count("pool.run") == 2
+    shortest = min(
+        (cell for cell in first.cells if cell.failed), key=lambda cell: cell.script.count("pool.assert_step")
+    )
+    assert shortest.script.count("pool.assert_step") == 2
     (tmp_path / "repro.py").write_text(shortest.script)
-    assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr
+    assert "values differ" in python("-B", "repro.py", cwd=tmp_path).stderr
     TWO_STEPS.write(tmp_path, planted=False)
     assert python("-B", "repro.py", cwd=tmp_path).returncode == 0

@@ -1,42 +1,54 @@
 """Who is blamed, given what the trials of the subject and of the controls found."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from torchconform.catalog import Case, Settings
-from torchconform.control import CONTROLS
-from torchconform.judge import Judge
-from torchconform.observer import Events
-from torchconform.reports.results import CellId, CompilerEvent
-from torchconform.trial import Problem, Trial
+import pytest
 
-PLAIN, WRAPPER, _ = CONTROLS
-VALUES = Problem("wrong", "values of the result", "they differ", 0)
-GRADIENT = Problem("wrong", "values of the gradient", "it differs", 1)
-REFUSAL = Problem("unsupported", "refusal", "NotImplementedError: no", 7)
+from torchconform.plan.catalog import Case, Settings
+from torchconform.reports.format.results import CellId, CompilerEvent
+from torchconform.verdict.judge import judge as decide
+from torchconform.verdict.records import Control, Events, Missing, Problem, Purpose, Sketch, Trial, TrialKey, Trials
+
+SKETCH = Sketch([1.0, 2.0], 1e-5)
+VALUES = Problem("wrong", "values of the result", "they differ", 0, sketch=SKETCH)
+GRADIENT = Problem("wrong", "values of the gradient", "it differs", 1, sketch=SKETCH)
+REFUSAL = Problem("unsupported", "refusal", "NotImplementedError: no", line=7)
+RAISED = Problem("error", "raised RuntimeError", "no", line=3, origin="trace", gist="no", raised_by_torch=True)
 BREAK = CompilerEvent("Skipped: a builtin", "case.py:3")
 
 
 def trial(*problems, graphs=1, later=0, breaks=(), recompiles=0):
     events = Events(list(breaks), [CompilerEvent("size mismatch", "case.py:1")] * recompiles)
-    return Trial(list(problems), events, 1, graphs, graphs + later, finished=REFUSAL not in problems)
+    return Trial(list(problems), events, 1, graphs, graphs + later, finished=not any(p.line for p in problems))
 
 
-def judge(ours, eager=None, plain=None, wrapper=None, **settings):
-    trials = {
-        ("it", "dynamo"): ours,
-        ("it", "eager"): eager,
-        (PLAIN, "dynamo"): plain,
-        (WRAPPER, "dynamo"): wrapper,
+def judge(ours, eager=None, plain=None, wrapper=None, mode="dynamo", others=(), **settings):
+    """A closer look finds what the first trial found, unless `others` says otherwise. All other trials are clean."""
+    given = {
+        TrialKey("eager"): eager,
+        TrialKey(mode): ours,
+        TrialKey(mode, Control.PLAIN): plain,
+        TrialKey(mode, Control.WRAPPER): wrapper,
+        **dict(others),
     }
-    case = Case("topic.name", Path(), "", "", "A rule.", "", Settings(**settings), False)
-    return Judge(
-        CellId("it", case.name, "float32", "cpu", "dynamo"), case, lambda *key: trials.get(key) or trial()
-    ).result()
+    case, trials = Case("topic.name", Path(), "", settings=Settings(**settings)), Trials()
+    while True:
+        try:
+            return decide(CellId("it", case.name, "float32", "cpu", mode), case, trials).result
+        except Missing as missing:
+            key = missing.key
+            trials[key] = given.get(key) or given.get(key._replace(purpose=Purpose.CHECK)) or trial()
 
 
-def test_a_cell_that_compiled_nothing_has_not_passed():
-    assert judge(trial()).outcome == "pass"
-    assert judge(trial(graphs=0)).check == "compiled nothing"
+def test_a_passing_cell_needs_one_trial():
+    case, trials = Case("topic.name", Path(), ""), Trials({TrialKey("inductor"): trial()})
+    assert decide(CellId("it", case.name, "float32", "cpu", "inductor"), case, trials).result.outcome == "pass"
+
+
+def test_a_cell_that_compiled_nothing_fails_even_if_the_controls_compile_nothing():
+    result = judge(trial(graphs=0), plain=trial(graphs=0))
+    assert (result.outcome, result.check) == ("error", "compiled nothing")
 
 
 def test_a_control_excuses_only_the_check_that_it_fails():
@@ -45,14 +57,42 @@ def test_a_control_excuses_only_the_check_that_it_fails():
     assert (result.outcome, result.check) == ("wrong", GRADIENT.check)
 
 
-def test_a_control_that_raises_elsewhere_excuses_nothing():
-    ours, theirs = (Problem("error", "raised RuntimeError", "", 3, origin) for origin in ("dispatch", "functionalize"))
-    assert judge(trial(ours), wrapper=trial(theirs)).outcome == "error"
+@pytest.mark.parametrize("projections", [[1.0, 2.01], [1.0, float("nan")]])
+def test_a_control_with_other_wrong_values_excuses_nothing(projections):
+    replayed = trial(replace(VALUES, sketch=Sketch(projections, 1e-5)))
+    others = {TrialKey("dynamo", Control.WRAPPER, Purpose.REPLAY_VALUES): replayed}
+    assert judge(trial(VALUES), wrapper=trial(VALUES), others=others).outcome == "wrong"
 
 
-def test_a_limit_of_the_compiler_does_not_excuse_what_is_wrong_in_eager():
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        ({}, "torch_limit"),
+        ({"origin": "elsewhere"}, "error"),
+        ({"gist": "other"}, "error"),
+        ({"in_twin": True}, "error"),
+    ],
+)
+def test_a_control_must_raise_in_the_same_way(change, outcome):
+    assert judge(trial(RAISED), wrapper=trial(replace(RAISED, **change))).outcome == outcome
+
+
+def test_an_exception_that_is_not_pytorchs_is_no_limit_of_pytorch():
+    typo = replace(RAISED, raised_by_torch=False)
+    assert judge(trial(typo), plain=trial(typo)).outcome == "error"
+
+
+def test_a_case_that_fails_as_its_own_twin_is_broken():
+    broken = trial(replace(RAISED, in_twin=True))
+    result = judge(broken, eager=broken, plain=broken, others={TrialKey("eager", Control.PLAIN): broken})
+    assert (result.outcome, result.check) == ("error", "broken case")
+
+
+def test_a_limit_of_a_later_stage_does_not_excuse_what_is_wrong_before_it():
     result = judge(trial(VALUES), eager=trial(VALUES), wrapper=trial(VALUES))
     assert (result.outcome, result.stage) == ("wrong", "eager")
+    result = judge(trial(VALUES), wrapper=trial(VALUES), mode="aot_eager", others={TrialKey("dynamo"): trial(VALUES)})
+    assert (result.outcome, result.stage) == ("wrong", "dynamo")
 
 
 def test_a_refusal_is_clean_only_if_eager_refuses_too():
@@ -60,13 +100,23 @@ def test_a_refusal_is_clean_only_if_eager_refuses_too():
     assert judge(trial(REFUSAL)).outcome == "error"
 
 
+@pytest.mark.parametrize(
+    ("watched", "outcome"),
+    [(trial(), "error"), (trial(replace(REFUSAL, outcome="wrong", check="damaged inputs")), "wrong")],
+)
+def test_a_refusal_must_stand_when_it_is_watched(watched, outcome):
+    others = {TrialKey("eager", None, Purpose.WATCH_REFUSAL): watched}
+    assert judge(trial(REFUSAL), eager=trial(REFUSAL), others=others).outcome == outcome
+
+
 def test_a_refusal_does_not_hide_a_wrong_value_before_it():
     assert judge(trial(VALUES, REFUSAL), eager=trial(VALUES, REFUSAL)).outcome == "wrong"
 
 
-def test_a_hang_is_never_excused():
-    hang = trial(Problem("timeout", "timeout", "no result"))
-    assert judge(hang, plain=hang).outcome == "timeout"
+@pytest.mark.parametrize(("outcome", "check"), [("timeout", "timeout"), ("crash", "crash"), ("error", "out of memory")])
+def test_a_breakdown_is_never_excused(outcome, check):
+    ended = Trial([Problem(outcome, check, "no result")])
+    assert judge(ended, plain=ended).outcome == outcome
 
 
 def test_breaks_are_told_apart_from_the_controls():

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from driving import judging
+from driving import judging, write
 
 import torchconform.nf4
 
+SOURCE = Path(torchconform.nf4.__file__).parent
 WEIGHT_ON_CTX = """
 import torch
 
@@ -37,7 +38,7 @@ def stay(op, tensor, device=None, pin_memory=None, handler=HANDLERS[torch.ops.at
 
 HANDLERS[torch.ops.aten.empty_like.default] = stay
 """
-SHARED_DEQUANTIZATION = "from . import matmul\nmatmul._tied_to = lambda other, packed: packed"
+SHARED_DEQUANTIZATION = "from .fast import matmul\nmatmul._tied_to = lambda other, packed: packed"
 BACKWARD_SKIPS_TRANSPOSE = """
 import torch
 from .tensor import HANDLERS
@@ -75,14 +76,13 @@ def judge(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lessons")
     for name, (_, _, edit) in LESSONS.items():
         package = folder / f"without_{name}"
-        package.mkdir()
-        for file in Path(torchconform.nf4.__file__).parent.glob("*.py"):
+        for file in SOURCE.rglob("*.py"):
             source = file.read_text().replace("torchconform.nf4", package.name)
             if isinstance(edit, tuple):
                 source = source.replace(*edit)
-            elif file.name == "__init__.py":
+            elif file == SOURCE / "__init__.py":
                 source += f"\n{edit}\n"
-            (package / file.name).write_text(source)
+            write(package / file.relative_to(SOURCE), source)
     cells = [f"{who}/{cell}" for name, (_, cell, _) in LESSONS.items() for who in ("nf4", f"without_{name}:to_nf4")]
     with judging(folder, cell=cells) as judged:
         yield judged

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from driving import python, torchconform
+from driving import python, torchconform, write
 
 from torchconform.reports.storage import load_results
 
@@ -24,19 +24,25 @@ REFUSALS = re.compile(
 )
 
 
-def unexplained(folder, limits, refusals=None):
+# A plain tensor has no __tensor_flatten__.
+NOT_FOR_PLAIN = re.compile(
+    r"flatten.(round_trip-.*|lists_every_tensor|metadata_.*)|dispatch.built_under_a_skipped_frame"
+)
+
+
+def unexplained(folder, limits, outcome, cases):
     return [
         f"{cell.id}: {cell.outcome}: {cell.message}"
         for cell in load_results(folder).cells
         if cell.outcome != "pass"
         and not (cell.outcome == "torch_limit" and cell.mode in limits.get(cell.case, ()))
-        and not (cell.outcome == "unsupported" and refusals and refusals.fullmatch(cell.case))
+        and not (cell.outcome == outcome and cases.fullmatch(cell.case))
     ]
 
 
 def test_the_reference_passes(tmp_path):
     done = python("-m", "pytest", "-n", "auto", "cases/", "--device=cpu", f"--report={tmp_path}", cwd=ROOT)
-    assert unexplained(tmp_path, SUBCLASS_LIMITS, REFUSALS) == []
+    assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
     assert done.returncode == 0
     cells = load_results(tmp_path).cells
     assert all(cell.outcome == "unsupported" for cell in cells if REFUSALS.fullmatch(cell.case))
@@ -47,17 +53,22 @@ def test_a_plain_tensor_passes(tmp_path):
     done = torchconform(
         "run", "--subject=dense", "--device=cpu", "--mode=eager", "--mode=aot_eager", "--dtype=bfloat16", cwd=tmp_path
     )
-    assert unexplained(tmp_path / "conformance-report", PLAIN_LIMITS) == []
+    assert unexplained(tmp_path / "conformance-report", PLAIN_LIMITS, "not_run", NOT_FOR_PLAIN) == []
     assert done.returncode == 0
 
 
-def test_the_wrapper_controls_excuse_only_these_in_eager_mode(tmp_path):
+def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
     """Whatever a control fails, no subject can be blamed for."""
-    (tmp_path / "c.py").write_text("from torchconform.control import CONTROLS\n_, plain, function = CONTROLS.values()")
+    write(tmp_path / "c.py", "from torchconform.trial.controls import CONTROLS\n_, plain, function = CONTROLS.values()")
     torchconform("run", "--subject=c:plain", "--subject=c:function", "--mode=eager", "--dtype=float32", cwd=tmp_path)
-    cells = load_results(tmp_path / "conformance-report").cells
-    excused = {cell.case for cell in cells if cell.outcome not in ("pass", "unsupported")}
-    assert excused <= {"context.export", "context.op_in_inference_mode-t", "serialize.view-rows"}
+    others = {
+        (cell.case, cell.outcome)
+        for cell in load_results(tmp_path / "conformance-report").cells
+        if cell.outcome != "pass"
+    }
+    without_hooks = {(f"fsdp2.{name}", "not_run") for name in ("checkpoint", "full_state_dict", "share")}
+    # An exported program cannot return a subclass once that is unrolled.
+    assert others - {("context.export", "torch_limit")} == without_hooks
 
 
 @pytest.mark.parametrize("subject", ["rowwise:make", "affine:make"])

@@ -6,7 +6,7 @@ import pytest
 from driving import judging, python
 from planted.faults import FAULTS
 
-from torchconform.catalog import built_in_folder, case_files, topic_of
+from torchconform.plan.catalog import BUILT_IN_FOLDER, case_files, topic_of
 
 PLANTED = Path(__file__).parent / "planted"
 BY_NAME = {fault.name: fault for fault in FAULTS}
@@ -31,11 +31,12 @@ def test_is_caught(judge, fault):
     assert judge(sound_cell(fault)).outcome in ("pass", "unsupported")
     result = judge(fault.cell)
     assert result.outcome in ("wrong", "error"), result.message
+    assert fault.says
     assert fault.says in f"{result.cause} {result.message}"
 
 
 def test_every_topic_catches_a_fault():
-    topics = {topic_of(file) for file in case_files([built_in_folder()])}
+    topics = {topic_of(file) for file in case_files([BUILT_IN_FOLDER])}
     assert {fault.caught_by.partition(".")[0] for fault in FAULTS} == topics
 
 

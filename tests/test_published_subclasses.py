@@ -19,7 +19,7 @@ DEFECTS = {
     "torchao-nf4/module.to_dtype/float32/cpu/eager": "reads back as torch.float32",
     "torchao-nf4/build.scaled-tiny/float16/cpu/eager": "relative error",
     "torchao-nf4/serialize.shape-small/float32/cpu/eager": "divisible",
-    "torchao-nf4/unroll.built_in_the_graph/float32/cpu/aot_eager": "",
+    "torchao-nf4/unroll.built_in_the_graph/float32/cpu/aot_eager": "TypeError when making fake tensor call",
     "torchao-int8/linear.keyword_bias/float32/cpu/eager": "values differ",
     "torchao-float8/build.constant_rows-zero/float32/cpu/eager": "nan",
     "torchao-float8/to.spelling-methods/float32/cpu/eager": "dtype",

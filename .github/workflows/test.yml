@@ -24,3 +24,18 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  # Workers are spawned there, and Inductor uses clang.
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: brew install libomp
+      - run: pip install -e .
+      - run: pytest -n auto cases/ --dtype float32

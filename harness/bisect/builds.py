@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchconform.bisect.environment import Environment
-from torchconform.bisect.index import Build
 from torchconform.bisect.search import Answer, Judge, narrow_list
-from torchconform.bisect.store import environment_for
+from torchconform.builds.environment import Environment
+from torchconform.builds.index import Build
+from torchconform.builds.store import environment_for
 from torchconform.subjects import BUILT_IN
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchconform.bisect import redirect
-from torchconform.bisect.environment import Environment, Layer, Unusable
 from torchconform.bisect.git import git, try_git, variables
 from torchconform.bisect.search import Answer, Judge
+from torchconform.builds.environment import Environment, Layer, Unusable
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
 

@@ -1,11 +1,12 @@
 """The one user of PyTorch's private CompilerBisector, run as a program of its own.
 
-    python -m torchconform.bisect.compiler_bisector REQUEST.json
+    python -c "from torchconform.bisect.compiler_bisector import main; main()" REQUEST.json
 
 The answer goes into the request's folder, which also holds the bisector's state, so a second call resumes.
 """
 
 import contextlib
+import functools
 import io
 import json
 import sys
@@ -13,39 +14,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchconform.catalog import cases_in
-from torchconform.options import all_case_files
-from torchconform.process import prepare_process
-from torchconform.reports.results import CellId
-from torchconform.selection import Selection
+from torchconform.engine.engine import Engine
+from torchconform.plan.options import Isolation, all_case_files
+from torchconform.plan.planning import Plan
+from torchconform.plan.selection import Selection
+from torchconform.reports.format.results import CellId
+from torchconform.verdict.records import TrialKey
 
 # Inductor's decompositions and partitioner without its code generation, and then all of it.
 _BACKENDS = ("aot_eager_decomp_partition", "inductor")
+_STEPS = "steps.jsonl"
 
 
 def locate(cell: CellId, check: str, own_cases: list[Path], timeout: float, folder: Path) -> dict[str, str]:
-    prepare_process()
-    from torch._inductor import compiler_bisector
-
-    from torchconform.runner import Runner
-
-    bisector: Any = compiler_bisector.CompilerBisector
     selection = Selection.of(cell=[str(cell)])
-    files = filter(selection.may_want, all_case_files(own_cases))
-    with contextlib.closing(Runner(selection, timeout)) as runner:
-        runner.prepare()
-        case = next(case for file in files for case in cases_in(file) if case.name == cell.case)
-        runner.warm_up(cell.mode)
-        baseline = runner.trial(case, cell).problems
+    with contextlib.closing(Engine(selection, Isolation(timeout))) as engine:
+        case = Plan.of(selection, engine, all_case_files(own_cases)).cells[cell]
+        baseline = engine.run_trial(cell, case, TrialKey(cell.mode), alone=True).problems
         fault = next((problem for problem in baseline if problem.check == check), None)
         if fault is None:
             return {}
 
         def is_sound() -> bool:
-            """Each trial is a fresh fork, in which the bisector overrides the backend."""
+            """Each trial has a fresh process, in which the bisector overrides the backend."""
             subsystem = bisector.get_subsystem()
             progress(f"Trying {bisector.get_backend()}{f', varying {subsystem}' if subsystem else ''} ... ")
-            trial = runner.trial(case, cell)
+            trial = engine.run_trial(
+                cell, case, TrialKey(cell.mode), alone=True, before=functools.partial(_join, folder)
+            )
             # Another error says nothing. It must neither blame a backend nor pass for a cure.
             hidden = not trial.finished and not all(any(map(new.is_like, baseline)) for new in trial.problems)
             shown = any(map(fault.is_like, trial.problems))
@@ -59,11 +55,7 @@ def locate(cell: CellId, check: str, own_cases: list[Path], timeout: float, fold
                 (folder / "uncertain").touch()
             return not shown and not (hidden and subsystem)
 
-        for backend in set(compiler_bisector.BACKENDS) - set(_BACKENDS):
-            del compiler_bisector.BACKENDS[backend]
-        bisector.in_process_cache, bisector.bisection_enabled = str(folder), True
-        steps = folder / "steps.jsonl"
-        _record_steps(bisector, steps)
+        bisector, steps = _join(folder), folder / _STEPS
         result = _run_to_the_end(bisector, is_sound)
     if result is None:
         return {}
@@ -71,6 +63,18 @@ def locate(cell: CellId, check: str, own_cases: list[Path], timeout: float, fold
     names = {(subsystem, number): name for subsystem, number, name in map(json.loads, lines)}
     step = names.get((result.subsystem, result.bisect_number), "")
     return {"backend": result.backend, "subsystem": result.subsystem or "", "step": step}
+
+
+def _join(folder: Path) -> Any:
+    """Make this process's bisector work on the state in the folder, and return it."""
+    from torch._inductor import compiler_bisector
+
+    bisector: Any = compiler_bisector.CompilerBisector
+    for backend in set(compiler_bisector.BACKENDS) - set(_BACKENDS):
+        del compiler_bisector.BACKENDS[backend]
+    bisector.in_process_cache, bisector.bisection_enabled = str(folder), True
+    _record_steps(bisector, folder / _STEPS)
+    return bisector
 
 
 def progress(text: str) -> None:
@@ -98,12 +102,9 @@ def _record_steps(bisector: Any, file: Path) -> None:
     bisector.disable_subsystem = recording
 
 
-def main(request: Path) -> None:
+def main() -> None:
+    request = Path(sys.argv[1])
     cell, check, own_cases, timeout = json.loads(request.read_text())
-    answer = locate(CellId.parse(cell), check, list(map(Path, own_cases)), timeout, request.parent)
-    request.with_name("answer.json").write_text(json.dumps(answer))
-
-
-if __name__ == "__main__":
     with contextlib.suppress(KeyboardInterrupt):
-        main(Path(sys.argv[1]))
+        answer = locate(CellId.parse(cell), check, list(map(Path, own_cases)), timeout, request.parent)
+        request.with_name("answer.json").write_text(json.dumps(answer))

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from torchconform.bisect.environment import capture, last_line
+from torchconform.builds.environment import capture, last_line
 from torchconform.reports.errors import UsageError
 
 # Set when the command is started from a hook or an alias. They would aim every call at the user's checkout.

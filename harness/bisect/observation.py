@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from torchconform.bisect.environment import Environment, Unusable, last_line
+from torchconform.builds.environment import Environment, Unusable, last_line
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import RESULTS_FILE
-from torchconform.reports.results import CellId, CellResult, Results
+from torchconform.reports.format.results import CellId, CellResult, Results
 from torchconform.reports.storage import load_results
 from torchconform.reports.text import headline, one_line, plural
 

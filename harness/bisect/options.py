@@ -5,7 +5,7 @@ import argparse
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchconform.options import add_own_cases, add_timeout
+from torchconform.plan.options import add_own_cases, add_timeout
 
 
 def package(text: str) -> str:

@@ -12,8 +12,8 @@ from typing import Protocol
 
 import msgspec
 
-from torchconform.bisect.environment import Environment, Unusable
 from torchconform.bisect.observation import Observation, Symptom, Verdict
+from torchconform.builds.environment import Environment, Unusable
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import write_atomically
 from torchconform.reports.text import duration, plural

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchconform.bisect import summary
-from torchconform.bisect.environment import Environment, Unusable, last_line
 from torchconform.bisect.observation import Observation, broken_check, observe, run_cells
 from torchconform.bisect.search import progress
+from torchconform.builds.environment import Environment, Unusable, last_line
 from torchconform.reports.errors import UsageError
-from torchconform.reports.results import STAGES, CellId, CellResult, Results
+from torchconform.reports.format.results import STAGES, CellId, CellResult, Results
 from torchconform.reports.storage import load_results, save_results
 from torchconform.reports.text import markdown_code
 
@@ -87,7 +87,8 @@ def _run_each_stage(cell_id: CellId, options: Sequence[str], saved: Path) -> Res
 def _step_within_inductor(cell: CellResult, own_cases: Sequence[Path], timeout: float, folder: Path) -> str:
     request, reply = folder / "request.json", folder / "answer.json"
     request.write_text(json.dumps([str(cell.id), cell.check, list(map(str, own_cases)), timeout]))
-    program = [sys.executable, "-m", "torchconform.bisect.compiler_bisector", str(request)]
+    # Not with -m: a worker could not unpickle a function of __main__.
+    program = [sys.executable, "-c", "from torchconform.bisect.compiler_bisector import main; main()", str(request)]
     # Its stdout is progress. Its stderr is PyTorch's logs, which matter only if it fails.
     process = subprocess.run(
         program, stdin=subprocess.DEVNULL, stdout=2, stderr=subprocess.PIPE, text=True, errors="replace"

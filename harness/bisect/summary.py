@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from torchconform.bisect.git import git
-from torchconform.bisect.index import without_password
 from torchconform.bisect.search import Answer, Search
+from torchconform.builds.index import without_password
 from torchconform.reports.errors import UsageError
-from torchconform.reports.results import CellId, CellResult
-from torchconform.reports.terminal import excerpt
+from torchconform.reports.format.results import CellId, CellResult
+from torchconform.reports.render.terminal import excerpt
 from torchconform.reports.text import markdown_block, markdown_code, plural
 
 PYTORCH_REPOSITORY = "https://github.com/pytorch/pytorch"

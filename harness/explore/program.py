@@ -12,7 +12,8 @@ import copy
 import torch
 import torch.nn.functional as F
 
-from torchconform.cases.serialize import reloaded, unpickled
+from torchconform.cases.serialize import reloaded
+from torchconform.cases.serialize import unpickled
 from torchconform.explore.pool import Pool
 """
 RULE = "After each step, every tensor agrees with its dense twin."
@@ -62,7 +63,7 @@ class Program:
             results.append(f'"{made[-1]}": {segment[-1].expression}')
             op = OPS[segment[-1].op]
             options = f'"{op.kind}"' + ("" if op.compiled else ", compiled=False")
-            lines.append(f"    pool.run(lambda {', '.join(operands)}: {{{', '.join(results)}}}, {options})")
+            lines.append(f"    pool.assert_step(lambda {', '.join(operands)}: {{{', '.join(results)}}}, {options})")
         return "\n".join(lines) + "\n"
 
     def unfused(self) -> "Program":

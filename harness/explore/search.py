@@ -1,24 +1,19 @@
 """Running many programs, and turning each different failure into a shortest program with a verdict."""
 
 import re
-import tempfile
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from torchconform.catalog import Case, cases_in
+from torchconform.engine.engine import Engine
 from torchconform.explore.generate import generate
 from torchconform.explore.ops import OPS
 from torchconform.explore.program import RULE, Program
-from torchconform.isolation import Died, isolated
-from torchconform.judge import SECOND_ROUND
-from torchconform.loading import load_subject
-from torchconform.reports.results import FAILURES, CellId, CellResult, Outcome
-from torchconform.runner import Runner
-from torchconform.trial import Problem, run_trial, without_figures
+from torchconform.plan.catalog import Case
+from torchconform.reports.format.results import FAILURES, CellId, CellResult, Outcome
+from torchconform.verdict.judge import SECOND_ROUND
+from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, without_details
 
 # Failures that look alike may have different causes, so a few of each look are shrunk.
 SHRUNK_PER_SYMPTOM = 3
@@ -38,22 +33,16 @@ class Symptom(NamedTuple):
         named = re.findall(r"\bt\d+\b", subject)
         op = next((step.op for step in program.steps if step.result in named[-1:]), "")
         words = subject if found.check == "assertion" else found.cause or found.check
-        return cls(found.outcome, op, without_figures(re.sub(r"\b[tx]\d+\b", "t", words)))
-
-
-@contextmanager
-def _as_case(program: Program) -> Iterator[Case]:
-    with tempfile.TemporaryDirectory(prefix="torchconform-") as folder:
-        path = Path(folder, "explore.py")
-        path.write_text(program.source())
-        yield cases_in(path)[0]
+        return cls(found.outcome, op, without_details(re.sub(r"\b[tx]\d+\b", "t", words)))
 
 
 class Search:
     """One subject in one mode."""
 
-    def __init__(self, runner: Runner, subject: str, mode: str, device: str, seed: int) -> None:
-        self.runner, self.seed = runner, seed
+    def __init__(self, engine: Engine, subject: str, mode: str, device: str, seed: int) -> None:
+        self.engine, self.seed = engine, seed
+        self._folder = engine.new_path()
+        self._folder.mkdir()
         self.cell = CellId(subject, "explore.programs", "", device, mode)
         self.tried = 0
         self.findings: dict[tuple[Symptom, str], CellResult] = {}
@@ -62,16 +51,11 @@ class Search:
 
     def advance(self, count: int, dtypes: list[str]) -> None:
         """Run `count` more programs."""
-        self.runner.warm_up(self.cell.mode)
         programs = generate(count, f"{self.seed}/{self.tried}", tuple(dtypes), self.cell.mode != "eager")
-        tried = list(zip(programs, self._symptoms(programs), strict=True))
-        # A subject that refuses many ops would otherwise end most programs before their second step.
-        if refused := [program for program, symptom in tried if symptom.outcome == "unsupported"]:
-            with suppress(Died):
-                trimmed = isolated(lambda: list(map(self._without_refusals, refused)), self.runner.timeout)
-                tried = [pair for pair in tried if pair[1].outcome != "unsupported"]
-                tried += zip(trimmed, self._symptoms(trimmed), strict=True)
-        for program, symptom in tried:
+        for program in programs:
+            # A subject that refuses many ops would otherwise end most programs before their second step.
+            if (symptom := self._symptom(program)).outcome == "unsupported":
+                symptom = self._symptom(program := self._without_refusals(program))
             worth_a_look = symptom.outcome in FAILURES and self._shrunk[symptom] < SHRUNK_PER_SYMPTOM
             outcome = self._investigate(program, symptom) if worth_a_look else symptom.outcome
             self._outcomes[program.dtype][outcome] += 1
@@ -82,43 +66,43 @@ class Search:
         totals = []
         for dtype, outcomes in sorted(self._outcomes.items()):
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
-            outcome: Outcome = "pass" if outcomes["pass"] else "unsupported"
+            outcome: Outcome = "pass" if outcomes["pass"] else "unsupported" if outcomes["unsupported"] else "not_run"
             note = f"{outcomes.total()} programs in {dtype}, {self.cell.mode}, from seed {self.seed}: {counts}"
             totals.append(CellResult(*self.cell._replace(dtype=dtype), outcome, rule=RULE, message=note, note=note))
         return [*self.findings.values(), *totals]
 
-    def _symptoms(self, programs: list[Program]) -> Iterator[Symptom]:
-        """In eager mode the programs share a process, unless one of them kills it."""
-        if self.cell.mode == "eager":
-            with suppress(Died):
-                return iter(
-                    isolated(lambda: [self._glance(p, self.cell.subject) for p in programs], self.runner.timeout)
-                )
-        return (Symptom.of(program, self._judge(program)) for program in programs)
+    def _as_case(self, program: Program) -> Case:
+        source = program.source()
+        path = self._folder / f"program_{zlib.crc32(source.encode()):x}_{len(source)}.py"
+        path.write_text(source)
+        return Case("explore.program", path, "test_program", rule=RULE)
 
-    def _first_problem(self, program: Program, subject: str) -> Problem | None:
-        with _as_case(program) as case:
-            trial = run_trial(case, load_subject(subject), program.dtype, self.cell.device, "eager", rounds=1)
-        return next(iter(trial.problems), None)
+    def _symptom(self, program: Program) -> Symptom:
+        """In eager mode this is from one trial, without the controls. What it suspects is judged before it counts."""
+        found = self._first_problem(program) if self.cell.mode == "eager" else self._judge(program)
+        return Symptom.of(program, found) if found else Symptom("pass")
 
-    def _glance(self, program: Program, subject: str) -> Symptom:
-        """One eager run, without the controls. Whatever it suspects is judged in full before it counts."""
-        problem = self._first_problem(program, subject)
-        return Symptom.of(program, problem) if problem else Symptom("pass")
+    def _first_problem(self, program: Program, control: Control | None = None) -> Problem | None:
+        cell, case = self.cell._replace(dtype=program.dtype), self._as_case(program)
+        problems = self.engine.run_trial(cell, case, TrialKey("eager", control), False, rounds=1).problems
+        if problems and problems[0].check == "refusal" and not control:
+            watched = TrialKey("eager", None, Purpose.WATCH_REFUSAL)
+            problems = self.engine.run_trial(cell, case, watched, False, rounds=1).problems
+        return next(iter(problems), None)
 
     def _without_refusals(self, program: Program) -> Program:
-        problem = self._first_problem(program.unfused(), self.cell.subject)
+        problem = self._first_problem(program.unfused())
         if problem and problem.outcome == "unsupported":
-            rest = program.without_line(problem.place)
+            rest = program.without_line(problem.line)
             if rest != program and any(OPS[step.op].compiled for step in rest.steps):
                 return self._without_refusals(rest)
         return program
 
     def _judge(self, program: Program, with_script: bool = False) -> CellResult:
-        with _as_case(program) as case:
-            result = self.runner.judge(self.cell._replace(case=case.name, dtype=program.dtype), case)
-            if with_script and result.failed:
-                result.script = self.runner.script(case, result)
+        case = self._as_case(program)
+        result = self.engine.judge(self.cell._replace(case=case.name, dtype=program.dtype), case)
+        if with_script and result.failed:
+            result.script = self.engine.repro(case, result)
         return result
 
     def _investigate(self, program: Program, symptom: Symptom) -> Outcome:
@@ -143,9 +127,6 @@ class Search:
         return verdict.outcome
 
     def _shrink(self, program: Program, symptom: Symptom) -> Program:
-        candidates = list(dict.fromkeys(program.shorter()))
-        valid = isolated(
-            lambda: [c for c in candidates if self._glance(c, "dense").outcome == "pass"], self.runner.timeout
-        )
-        alike = (c for c, seen in zip(valid, self._symptoms(valid), strict=True) if seen == symptom)
+        valid = (c for c in dict.fromkeys(program.shorter()) if not self._first_problem(c, Control.PLAIN))
+        alike = (candidate for candidate in valid if self._symptom(candidate) == symptom)
         return self._shrink(shorter, symptom) if (shorter := next(alike, None)) else program

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 from torchconform.bisect.observation import Observation
-from torchconform.reports.results import CellId, CellResult, CompilerEvent
+from torchconform.reports.format.results import CellId, CellResult, CompilerEvent
 
 CELL = CellId("tiny:make", "linear.plain", "float32", "cpu", "eager")
 

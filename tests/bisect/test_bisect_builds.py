@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Index, Repository, read_outcome, torchconform, write
 
-from torchconform.bisect import store
 from torchconform.bisect.builds import Builds, with_missing_packages
-from torchconform.bisect.environment import Unusable
-from torchconform.bisect.index import candidates, list_builds
 from torchconform.bisect.search import Search
 from torchconform.bisect.summary import pytorch_commits
+from torchconform.builds import store
+from torchconform.builds.environment import Unusable
+from torchconform.builds.index import candidates, list_builds
 from torchconform.cache import cache_folder
-from torchconform.cli import main
+from torchconform.cli.main import main
 from torchconform.reports.errors import UsageError
 
 

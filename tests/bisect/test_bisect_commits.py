@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Repository, read_outcome, torchconform, write
 
-from torchconform.bisect import environment, store
 from torchconform.bisect.commits import Commits
 from torchconform.bisect.search import Search
+from torchconform.builds import environment, store
 from torchconform.cache import cache_folder
 from torchconform.reports.errors import UsageError
 

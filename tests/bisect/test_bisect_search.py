@@ -7,10 +7,10 @@ from bisect_fixtures import result
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchconform.bisect.environment import Unusable
 from torchconform.bisect.observation import Observation, Symptom
 from torchconform.bisect.search import Search, narrow_list
 from torchconform.bisect.summary import conclusion
+from torchconform.builds.environment import Unusable
 from torchconform.reports.errors import UsageError
 
 PASS, WRONG, ERROR = result(), result("wrong", "values"), result("error", "raised KeyError")

@@ -5,8 +5,8 @@ import pytest
 from bisect_fixtures import BROKEN, SOUND, Index, result, torchconform, write
 
 from torchconform import nightly
-from torchconform.cli import main
-from torchconform.reports.results import Results
+from torchconform.cli.main import main
+from torchconform.reports.format.results import Results
 from torchconform.reports.storage import load_results
 
 REPORT, HISTORY = Path("conformance-report"), Path("conformance-history")

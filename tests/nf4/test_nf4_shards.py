@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from torchconform.nf4 import NF4Tensor, fsdp, quantize_linears, to_nf4
+from torchconform.nf4 import NF4Tensor, quantize_linears, to_nf4
+from torchconform.nf4.distributed import fsdp
 from torchconform.nf4.storage import Piece
 
 SHAPES = [(256, 128), (192, 256), (130, 100), (257, 129), (5, 7), (1, 9)]

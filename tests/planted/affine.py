@@ -1,5 +1,8 @@
 """A sound subclass: trainable uint8 with one range for the tensor. It has any view, and dequantizes for the rest."""
 
+from contextlib import nullcontext
+from copy import deepcopy
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -35,6 +38,12 @@ class Affine(torch.Tensor):
     def dequantize(self):
         return ((self.codes - self.zero.view(1)) * self.step).to(self.dtype).view(self.shape)
 
+    def __deepcopy__(self, memo):
+        return rebuild(deepcopy(vars(self), memo), self.dtype, self.requires_grad)
+
+    def __reduce_ex__(self, protocol):
+        return rebuild, (vars(self), self.dtype, self.requires_grad)
+
     def __tensor_flatten__(self):
         return ["codes", "step", "zero"], (self.dtype, self.whole)
 
@@ -60,7 +69,8 @@ def dispatch(func, args, kwargs):
                 whole = w.whole and codes.numel() == w.numel()
                 return Affine(codes, w.step, w.zero, w.dtype, whole)
 
-            return tree_map(view, func(w.codes, *args[1:], **kwargs))
+            with like(w):
+                return tree_map(view, func(w.codes, *args[1:], **kwargs))
         if func in (
             aten.clone.default,
             aten._to_copy.default,
@@ -90,6 +100,12 @@ def dispatch(func, args, kwargs):
     return func(*dense(args), **dense(kwargs))
 
 
+def like(base):
+    """A view is an inference tensor only if its base is one."""
+    same = base.is_inference() == torch.is_inference_mode_enabled()
+    return nullcontext() if same else torch.inference_mode(base.is_inference())
+
+
 def dense(values):
     return tree_map_only(Affine, Affine.dequantize, values)
 
@@ -107,7 +123,15 @@ def store(target, source):
 
 
 def make(source):
+    if not source.numel():
+        raise ValueError("an empty tensor has no range")
     return Affine(*quantize(source), source.dtype)
 
 
-torch.serialization.add_safe_globals([Affine])
+def rebuild(state, dtype, requires_grad):
+    new = Affine(state["codes"], state["step"], state["zero"], dtype)
+    vars(new).update(state)
+    return new.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([rebuild])

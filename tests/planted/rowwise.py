@@ -1,5 +1,6 @@
 """A sound subclass: frozen int8 rows with a scale each. F.linear is its own, and most ops are refused."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -67,6 +68,12 @@ class Rowwise(torch.Tensor):
         if self.dim() == 1:
             return (self.codes.view(len(self.scale), -1) * self.scale).to(self.dtype).view(-1)
         return (self.codes * self.scale).to(self.dtype)
+
+    def __deepcopy__(self, memo):
+        return rebuild(deepcopy(vars(self), memo), self.dtype, self.requires_grad)
+
+    def __reduce_ex__(self, protocol):
+        return rebuild, (vars(self), self.dtype, self.requires_grad)
 
     def __tensor_flatten__(self):
         return ["codes", "scale"], Meta(self.dtype)
@@ -167,4 +174,10 @@ def make(dense):
     return Rowwise(*quantize(dense), dense.dtype)
 
 
-torch.serialization.add_safe_globals([Rowwise])
+def rebuild(state, dtype, requires_grad):
+    new = Rowwise(state["codes"], state["scale"], dtype)
+    vars(new).update(state)
+    return new.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([rebuild])

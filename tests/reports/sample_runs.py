@@ -1,6 +1,6 @@
 """Short ways to write results by hand."""
 
-from torchconform.reports.results import CellResult, CompilerEvent, Counts, Results
+from torchconform.reports.format.results import CellResult, CompilerEvent, Counts, Results
 
 HOSTILE = (
     "</script></pre><img src=x onerror='window.ran=1'><script>window.ran=1</script><!--"

@@ -3,11 +3,12 @@ import shlex
 import pytest
 from sample_runs import HOSTILE, cell, hostile_cell, run
 
-from torchconform.reports.diff import compare
-from torchconform.reports.diff_page import write_diff
-from torchconform.reports.history import collect, write_history
-from torchconform.reports.page import write_report
-from torchconform.reports.results import CompilerEvent, Counts
+from torchconform.reports.analysis.diff import compare
+from torchconform.reports.analysis.history import collect
+from torchconform.reports.format.results import CompilerEvent, Counts
+from torchconform.reports.render.diff_page import write_diff
+from torchconform.reports.render.history_page import write_history
+from torchconform.reports.render.page import write_report
 
 BROKEN = "mine:make/linear.bias/float32/cpu/inductor"
 

@@ -5,11 +5,11 @@ from typing import get_args
 import pytest
 from sample_runs import HOSTILE, cell, hostile_cell, run
 
-from torchconform.cli import main
-from torchconform.reports.diff import Kind, compare
-from torchconform.reports.diff_text import to_markdown, to_text
-from torchconform.reports.page import write_report
-from torchconform.reports.results import OUTCOMES, CompilerEvent
+from torchconform.cli.main import main
+from torchconform.reports.analysis.diff import Kind, compare
+from torchconform.reports.format.results import OUTCOMES, CompilerEvent
+from torchconform.reports.render.diff_text import to_markdown, to_text
+from torchconform.reports.render.page import write_report
 
 STEADY = cell(case="to.dtype")
 

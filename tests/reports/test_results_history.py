@@ -3,9 +3,9 @@ from datetime import date, timedelta
 import pytest
 from sample_runs import cell, run
 
-from torchconform.cli import main
+from torchconform.cli.main import main
+from torchconform.reports.analysis.history import collect
 from torchconform.reports.errors import UsageError
-from torchconform.reports.history import collect
 from torchconform.reports.storage import save_results
 
 LETTERS = {

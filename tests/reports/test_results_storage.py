@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_runs import cell, hostile_cell, run
 
-from torchconform.cli import main
-from torchconform.reports import page, storage
+from torchconform.cli.main import main
+from torchconform.reports import storage
 from torchconform.reports.errors import UsageError
-from torchconform.reports.page import write_report
-from torchconform.reports.results import CellResult, CompilerEvent, Counts, Results
+from torchconform.reports.format.results import CellResult, CompilerEvent, Counts, Results
+from torchconform.reports.render import page
+from torchconform.reports.render.page import write_report
 from torchconform.reports.storage import load_results, save_results
 
 SAMPLE = Path(__file__).with_name("format-1.json")
@@ -125,8 +126,7 @@ def test_an_interrupted_write_leaves_the_earlier_report(tmp_path):
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_earlier_report(tmp_path):
-    save_results(load_results(SAMPLE), tmp_path)
-    (tmp_path / "index.html").write_text("earlier")
+    write_report(load_results(SAMPLE), tmp_path)
     save_results(run(cell(message="x" * 5000)), tmp_path / "new.json")
     earlier = contents(tmp_path)
     process = subprocess.run(
@@ -142,7 +142,7 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_report(tmp_path):
 
 def test_a_file_in_place_of_the_folder_gets_one_line(tmp_path):
     (tmp_path / "out").write_text("mine")
-    with pytest.raises(UsageError, match="is a file, not a folder"):
+    with pytest.raises(UsageError, match="not a writable folder"):
         write_report(run(cell()), tmp_path / "out")
     assert (tmp_path / "out").read_text() == "mine"
 
@@ -171,9 +171,13 @@ def test_two_runs_at_once_leave_the_files_of_one(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
-    [("storage, terminal, diff_text", "pandas jinja2 torch"), ("page, tables, diff_page, history", "torch")],
+    [
+        ("storage render.terminal render.diff_text", "pandas jinja2 torch"),
+        ("render.page analysis.tables render.diff_page render.history_page", "torch"),
+    ],
 )
 def test_imports_stay_light(modules, unwanted):
-    script = f"import sys; from torchconform.reports import {modules}; print(*sys.modules)"
+    modules = ", ".join(f"torchconform.reports.{name}" for name in modules.split())
+    script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert set(unwanted.split()) & set(loaded) == set()

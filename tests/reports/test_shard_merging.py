@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from sample_runs import cell, run
 
-from torchconform.cli import main
+from torchconform.cli.main import main
 from torchconform.reports.storage import load_results, save_results
 
 CELLS = [cell("unsupported" if index == 4 else "pass", f"view.{index}") for index in range(8)]

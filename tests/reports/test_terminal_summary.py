@@ -3,8 +3,8 @@ import shlex
 import pytest
 from sample_runs import cell, hostile_cell, run
 
-from torchconform.reports.results import STAGES, CompilerEvent
-from torchconform.reports.terminal import describe, summary
+from torchconform.reports.format.results import STAGES, CompilerEvent
+from torchconform.reports.render.terminal import describe, summary
 
 
 def test_one_defect_reads_as_one_finding_shown_by_its_simplest_cell():
@@ -113,3 +113,26 @@ def test_control_codes_do_not_reach_the_terminal():
     for text in (describe(failure), summary(run(failure))):
         assert b"\x1b" not in text.encode()
         assert r"\x1b[2J\ud800" in text
+
+
+def test_pytorchs_limits_are_shown_by_cause_with_wrong_values_first():
+    raised = [cell("torch_limit", "a.a", mode=mode, check="raised RuntimeError", cause="x") for mode in STAGES]
+    wrong = cell("torch_limit", "a.b", check="values of the result", cause="y", message="8 differ")
+    headings = [line for line in summary(run(*raised, wrong)).splitlines() if line.startswith("PYTORCH")]
+    assert headings == [f"PYTORCH'S LIMIT, SILENTLY WRONG {wrong.id}", f"PYTORCH'S LIMIT {raised[0].id}"]
+
+
+@pytest.mark.parametrize(
+    ("other", "is_green"),
+    [
+        (cell("torch_limit", mode="inductor"), False),
+        (cell("wrong", mode="inductor", expected=True), False),
+        (cell("unsupported", subject="other"), False),
+        (cell("not_run", subject="other", check="does not apply"), False),
+        (cell("not_run", subject="other"), True),
+    ],
+)
+def test_each_subject_and_mode_that_ran_must_have_computed_something(other, is_green):
+    assert run(cell(), other).ok == is_green
+    assert ("nothing was computed right for" in summary(run(cell(), other))) != is_green
+    assert run(other, shard="1/2").ok

@@ -1,0 +1,81 @@
+import argparse
+import contextlib
+import itertools
+import sys
+from typing import TYPE_CHECKING
+
+from torchconform.engine.engine import Engine
+from torchconform.plan.catalog import DTYPES
+from torchconform.plan.options import Isolation, add_report, add_timeout
+from torchconform.plan.selection import FILTERS, Selection
+from torchconform.reports.errors import UsageError
+from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, check_folder
+from torchconform.session.ledger import Ledger
+
+if TYPE_CHECKING:
+    from torchconform.explore.search import Search
+
+EAGER_EXAMPLES, COMPILED_EXAMPLES = 1000, 30
+# How many programs are generated at a time, and so how often progress shows.
+EAGER_BATCH, COMPILED_BATCH = 250, 25
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    texts = {
+        "subject": FILTERS["subject"][1],
+        "mode": "as for run (default: eager)",
+        "dtype": "default: all three",
+    }
+    for name, text in texts.items():
+        parser.add_argument(f"--{name}", action="append", default=[], metavar=FILTERS[name][0], help=text)
+    parser.add_argument("--device", default="cpu", metavar="D", help="cpu or cuda (default: cpu)")
+    examples = f"programs in each mode (default: {EAGER_EXAMPLES} in eager, {COMPILED_EXAMPLES} in the others)"
+    parser.add_argument("--examples", type=int, metavar="N", help=examples)
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="the same seed gives the same result")
+    add_timeout(parser.add_argument)
+    add_report(parser.add_argument)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.examples is not None and not 1 <= arguments.examples <= 10**7:
+        raise UsageError(f"--examples {arguments.examples} is not between 1 and 10000000")
+    selection = Selection.of(
+        subject=arguments.subject,
+        mode=arguments.mode or ["eager"],
+        dtype=arguments.dtype,
+        device=[arguments.device],
+    )
+    check_folder(arguments.report, RESULTS_FILE, PAGE_FILE)
+    ledger = Ledger()
+    with contextlib.closing(Engine(selection, Isolation.from_options(arguments))) as engine:
+        ledger.describe_run(*engine.about_the_run())
+        # Generating programs needs torch, which only now is known to import.
+        from torchconform.explore.search import Search
+
+        pairs = itertools.product(selection.subjects, selection.modes)
+        searches = [Search(engine, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs]
+        for search in searches:
+            if obstacle := engine.setup.obstacle(search.cell):
+                raise UsageError(f"cannot explore {search.cell.subject}: {obstacle}")
+        try:
+            for search in searches:
+                _run(search, arguments.examples, list(selection.dtypes or DTYPES))
+        except BaseException:
+            ledger.results.problems.append("The search was interrupted.")
+            raise
+        finally:
+            for cell in (cell for search in searches for cell in search.results()):
+                ledger.add(cell)
+            if ledger:
+                ledger.finish(arguments.report)
+                print(ledger.closing_words)
+    return int(not ledger.results.ok)
+
+
+def _run(search: "Search", examples: int | None, dtypes: list[str]) -> None:
+    eager = search.cell.mode == "eager"
+    examples = examples or (EAGER_EXAMPLES if eager else COMPILED_EXAMPLES)
+    while search.tried < examples:
+        search.advance(min(examples - search.tried, EAGER_BATCH if eager else COMPILED_BATCH), dtypes)
+        progress = f"{search.tried} of {examples} programs, {len(search.findings)} failures"
+        print(f"{search.cell.subject}, {search.cell.mode}: {progress}", file=sys.stderr)

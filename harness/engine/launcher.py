@@ -1,0 +1,143 @@
+"""Starting worker processes: forked from a warm parent where that is safe, and spawned where it is not.
+
+The root imports torch and warms up, and never sees a subject. Each subject has a parent of its own, forked from
+the root. The controls' workers are forked from the root itself.
+"""
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchconform.engine.once import Once
+from torchconform.engine.process import Died, Process
+from torchconform.reports.errors import UsageError
+
+if TYPE_CHECKING:
+    from torchconform.worker.calls import Worker
+
+# The least time that importing a user's module, and a step of PyTorch's own, may take. --timeout can raise both.
+IMPORT_SECONDS, TORCH_SECONDS = 30, 600
+
+
+class Launcher:
+    def __init__(self, timeout: float, always_spawn: bool, tell: Callable[[str], None]) -> None:
+        self._timeout, self._always_spawn, self._tell = timeout, always_spawn, tell
+        # A socket's path may be about 100 bytes long.
+        parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 50 else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="torchconform-", dir=parent))
+        self._names = itertools.count()
+        # Taken now, since a user's other tests may change them. With TMPDIR, all temporary files go with the run.
+        path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
+        self._surroundings = ({**os.environ, "TMPDIR": str(self._folder)}, path, os.getcwd())
+        self._once = Once()
+        self._lock = threading.Lock()
+        self._processes: list[Process] = []
+        self.closed = False
+
+    def new_path(self) -> Path:
+        """A name for a file or a folder that goes with the run."""
+        return self._folder / str(next(self._names))
+
+    @property
+    def root(self) -> Process:
+        return self._once("root", lambda: self._spawn("cpu"))
+
+    def new_process(self, subject: str | None, device: str, mode: str = "eager") -> Process:
+        """A process that has imported the subject, or that is for the controls."""
+        if parent := self._parent(subject) if device == "cpu" else None:
+            self.warm_up(parent, mode)
+            if process := self._fork(parent):
+                return process
+        return self._with_subject(self._spawn(device), subject)
+
+    @contextlib.contextmanager
+    def throwaway(self, subject: str | None, device: str = "cpu", mode: str = "eager") -> Iterator[Process]:
+        process = self.new_process(subject, device, mode)
+        try:
+            self.warm_up(process, mode)
+            yield process
+        finally:
+            process.stop()
+
+    def warm_up(self, process: Process, mode: str) -> None:
+        with process.lock:
+            if mode != "eager" and mode not in process.prepared:
+                self.ask_torch(process, f"compiling for the first time in the mode {mode}").warm_up(mode)
+                process.prepared.add(mode)
+
+    def load_cases(self, process: Process, path: Path) -> None:
+        if path not in process.prepared:
+            self.ask_user_code(process, f"importing the cases in {path}").load_cases(path)
+            process.prepared.add(path)
+
+    def ask_torch(self, process: Process, doing: str) -> "Worker":
+        return process.setting_up(doing, max(self._timeout, TORCH_SECONDS), self._tell)
+
+    def ask_user_code(self, process: Process, doing: str) -> "Worker":
+        return process.setting_up(doing, max(self._timeout, IMPORT_SECONDS), self._tell)
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+        # Killing the busy ones wakes the threads that wait for them. Then each child is reaped by its parent.
+        for process in self._processes:
+            if process.lock.acquire(blocking=False):
+                process.lock.release()
+            else:
+                process.kill()
+        for process in reversed(self._processes):
+            process.stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _parent(self, subject: str | None) -> Process | None:
+        def make() -> Process | None:
+            process = self._fork(self.root)
+            return process and self._with_subject(process, subject)
+
+        return self.root if subject is None else self._once(("parent", subject), make)
+
+    def _fork(self, parent: Process) -> Process | None:
+        """None where that is not safe."""
+        with parent.lock:
+            if self._always_spawn or not self.ask_torch(parent, "starting a worker").can_fork():
+                return None
+            try:
+                return self._register(parent.fork(self.new_path()))
+            except Died as died:
+                raise UsageError(f"starting a worker failed: {died}") from died
+
+    def _spawn(self, device: str) -> Process:
+        with self._lock:
+            self._refuse_if_closed()
+            process = Process.spawn(device, self.new_path(), *self._surroundings)
+            self._processes.append(process)
+        self.ask_torch(process, "importing torch").machine()
+        return process
+
+    def _with_subject(self, process: Process, subject: str | None) -> Process:
+        try:
+            if subject:
+                self.ask_user_code(process, f"importing the subject {subject}").load_subject(subject)
+        except UsageError:
+            process.stop()
+            raise
+        return process
+
+    def _register(self, process: Process) -> Process:
+        with self._lock:
+            if self.closed:
+                process.kill()
+            self._refuse_if_closed()
+            self._processes = [*(other for other in self._processes if other.status is None), process]
+        return process
+
+    def _refuse_if_closed(self) -> None:
+        if self.closed:
+            raise UsageError("the run has ended")

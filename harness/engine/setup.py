@@ -1,0 +1,181 @@
+"""Finding out what works before any cell is judged: the devices, the modes and the subjects."""
+
+import functools
+import importlib.metadata
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from torchconform.engine.launcher import Launcher
+from torchconform.engine.messages import SubjectFacts
+from torchconform.engine.once import Once
+from torchconform.engine.pool import TEAMS_PER_GPU, cores
+from torchconform.engine.process import Process
+from torchconform.plan.catalog import BUILT_IN_FOLDER, Settings, case_files
+from torchconform.plan.selection import Offer, Selection
+from torchconform.reports.errors import UsageError
+from torchconform.reports.format.results import STAGES, CellId
+from torchconform.subjects import BUILT_IN
+
+T = TypeVar("T")
+
+# The modes that are not a backend of torch.compile. Each is named after the distribution that it needs.
+_OTHER_COMPILERS = {"thunder": "lightning-thunder"}
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+class Setup:
+    """Making one raises `UsageError` if no cell could be judged. With `will_judge` off, it prepares no compiler."""
+
+    def __init__(self, launcher: Launcher, selection: Selection, will_judge: bool) -> None:
+        self._launcher, self._once = launcher, Once()
+        root = launcher.ask_torch(launcher.root, "importing torch")
+        self._machine = root.machine()
+        self.environment = dict(self._machine.environment)
+        self.problems: list[str] = []
+        self.offer = Offer(["cpu", "cuda"] if self._machine.gpus else ["cpu"], {})
+        devices = [device for device in self.offer.devices if device in (selection.devices or self.offer.devices)]
+        modes = [mode for mode in selection.modes if not _missing_compiler(mode)]
+        # A mode that the root does not know may be a backend that a subject's module registers.
+        self._own_modes: dict[str, set[str]] = {mode: set() for mode in modes if not root.knows_mode(mode)}
+        self._obstacles: dict[tuple[str, str], str] = {}
+        self.settings: dict[str, list[str]] = {}
+        self._has_header = False
+        if will_judge:
+            self._prepare_root([mode for mode in modes if mode not in self._own_modes], devices)
+            if "cuda" in devices:
+                with launcher.throwaway(None, "cuda") as process:
+                    self.environment["gpu"] = launcher.ask_torch(process, "starting CUDA").gpu_name()
+        # What the root imports before it forks, no worker has to import.
+        for file in filter(selection.may_want, case_files([BUILT_IN_FOLDER])):
+            launcher.load_cases(launcher.root, file)
+        self._try_subjects([name for name in selection.subjects if not _missing_package(name)], devices)
+
+    def controls_mode(self, mode: str) -> str:
+        """The controls cannot have a backend that a subject registers. Graphs and breaks are Dynamo's in any case."""
+        return "dynamo" if mode in self._own_modes else mode
+
+    def obstacle(self, cell: CellId, settings: Settings = Settings()) -> str:  # noqa: B008
+        """Why the cell cannot run here, if it cannot."""
+        if cell.device not in self.offer.devices:
+            return f"there is no {cell.device} device"
+        if cell.device == "cuda" and self._machine.gpus < settings.ranks:
+            return f"it needs {settings.ranks} GPUs"
+        if settings.ranks > 1 and not self._machine.has_distributed:
+            return "this PyTorch was built without torch.distributed"
+        needed = settings.needs if settings.needs and not installed_version(settings.needs) else ""
+        if package := _missing_compiler(cell.mode) or _missing_package(cell.subject) or needed:
+            return f"{package} is not installed"
+        if (cell.subject, cell.device) in self._obstacles:
+            return self._obstacles[cell.subject, cell.device]
+        if cell.subject not in self._own_modes.get(cell.mode, [cell.subject]):
+            return f"only another subject's module registers the backend {cell.mode}"
+        return ""
+
+    def wait_for_mode(self, mode: str, device: str) -> None:
+        if (mode, device) == ("inductor", "cpu"):
+            self._once("header", self._build_header)
+
+    def require_mode(self, mode: str, device: str) -> None:
+        """Raise `UsageError` unless the mode works on a plain tensor. If it does not, no subject is to blame."""
+
+        def check() -> None:
+            with self._launcher.throwaway(None, device, mode) as process:
+                if failure := self._launcher.ask_torch(process, f"trying the mode {mode}").why_broken(mode):
+                    raise UsageError(f"the mode {mode} does not work on {device}: {failure}")
+
+        if mode != "eager" and mode not in self._own_modes:
+            self._once((mode, device), check)
+
+    def _prepare_root(self, modes: list[str], devices: list[str]) -> None:
+        """Warm up what every worker will be forked from. Other processes use the second core meanwhile."""
+        launcher, cold = self._launcher, []
+        if "inductor" in modes and "cpu" in devices:
+            root = launcher.ask_torch(launcher.root, "looking for a C++ compiler")
+            self.environment["compiler"], self._has_header = root.compiler()
+            cold = [] if self._has_header else ["inductor"]
+        if not (set(modes) - {"eager"} or self._own_modes):
+            return
+        launcher.ask_torch(launcher.root, "importing Dynamo").import_dynamo()
+        # Inductor's cells come last, and wait for this. A failure is theirs to report.
+        if cold:
+            builder = launcher.new_process(None, "cpu")
+            _in_background(lambda: self._once("header", lambda: self._build_header(builder)))
+        canary = launcher.new_process(None, "cpu")
+        seeing = _in_background(lambda: launcher.ask_torch(canary, "running the canary").canary())
+        for mode in modes if "cpu" in devices else ():
+            if mode not in cold:
+                launcher.warm_up(launcher.root, mode)
+        unseen = seeing.result()
+        canary.stop()
+        if unseen:
+            self.problems.append(
+                f"The canary failed: on this PyTorch the observer did not see {unseen}, "
+                "so the verdicts on compiled cells cannot be trusted."
+            )
+
+    def _build_header(self, builder: Process | None = None) -> None:
+        if not self._has_header:
+            builder = builder or self._launcher.new_process(None, "cpu")
+            self._launcher.ask_torch(builder, "building Inductor's header").build_header()
+            builder.stop()
+
+    def _try_subjects(self, subjects: list[str], devices: list[str]) -> None:
+        pairs = list(itertools.product(subjects, devices))
+        threads = ThreadPoolExecutor(min(cores(), TEAMS_PER_GPU) if "cuda" in devices else cores())
+        try:
+            found = list(threads.map(lambda pair: self._try_subject(*pair), pairs))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        for (name, device), facts in zip(pairs, found, strict=True):
+            if isinstance(facts, str):
+                self._obstacles[name, device] = facts
+                continue
+            self.offer.first_dtypes.setdefault(name, facts.dtype)
+            if facts.package and (version := installed_version(facts.package)):
+                self.environment[facts.package] = version
+            if facts.settings:
+                self.settings[name] = facts.settings
+        if self.settings:
+            self.environment["settings"] = "; ".join(f"{name}: {', '.join(s)}" for name, s in self.settings.items())
+        if pairs and len(self._obstacles) == len(pairs):
+            raise UsageError(self._obstacles[pairs[0]])
+        self.problems += dict.fromkeys(self._obstacles.values())
+        for mode, registrants in self._own_modes.items():
+            if not registrants:
+                choices = ", ".join([*STAGES, *_OTHER_COMPILERS])
+                raise UsageError(f"unknown mode {mode!r}: choose from {choices} or a registered backend")
+
+    def _try_subject(self, name: str, device: str) -> SubjectFacts | str:
+        try:
+            with self._launcher.throwaway(name, device) as process:
+                worker = self._launcher.ask_user_code(process, f"building the subject {name}")
+                for mode in filter(worker.knows_mode, self._own_modes):
+                    self._own_modes[mode].add(name)
+                return worker.try_subject()
+        except UsageError as error:
+            return str(error)
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    threads = ThreadPoolExecutor(1)
+    future = threads.submit(work)
+    threads.shutdown(wait=False)
+    return future
+
+
+def _missing_package(subject: str) -> str:
+    package = BUILT_IN[subject].package if subject in BUILT_IN else None
+    return package if package and not installed_version(package) else ""
+
+
+def _missing_compiler(mode: str) -> str:
+    return mode if mode in _OTHER_COMPILERS and not installed_version(_OTHER_COMPILERS[mode]) else ""

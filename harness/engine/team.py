@@ -1,0 +1,69 @@
+"""The processes that run a trial together: one for each rank."""
+
+import contextlib
+import time
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from torchconform.engine.messages import TrialRequest
+from torchconform.engine.process import GRACE_SECONDS, Died, Process
+from torchconform.verdict.records import Problem, Trial
+
+# PyTorch keeps a little of each compile, so a process is replaced now and then.
+_MOST_TRIALS = 500
+
+
+class Abandoned(Exception):
+    """Whoever asked for the cell has stopped waiting, as when pytest-timeout fires."""
+
+
+class Team:
+    def __init__(self, processes: list[Process]) -> None:
+        self.processes = processes
+        self.trials = 0
+        self.reusable = True
+
+    def run(self, request: TrialRequest, timeout: float, asker: Connection | None) -> Trial:
+        """A crash or a hang is a trial's record too. `asker` becomes readable when it is closed."""
+        self.trials, self.reusable = self.trials + 1, False
+        with contextlib.ExitStack() as busy:
+            for process in self.processes:
+                busy.enter_context(process.lock)
+                process.send("run_trial", (request,), timeout)
+            try:
+                answers = self._answers(timeout, asker)
+            except Died as died:
+                cause = "it hangs" if died.outcome == "timeout" else str(died)
+                problem = Problem(died.outcome, died.outcome, str(died), cause=cause, traceback=died.output)
+                return Trial([problem], alone=self.trials == 1)
+        trials = [trial for trial, _ in answers]
+        # After an exception, ranks may be at different collectives.
+        in_step = len(self.processes) == 1 or all(trial.finished for trial in trials)
+        self.reusable = in_step and all(works for _, works in answers) and self.trials < _MOST_TRIALS
+        # The rank that stopped first has the cause. The others only lost their peer.
+        return next((t for t in trials if not t.finished), None) or max(trials, key=lambda t: len(t.problems))
+
+    def stop(self) -> None:
+        for process in self.processes:
+            process.stop()
+
+    def _answers(self, timeout: float, asker: Connection | None) -> list[tuple[Trial, bool]]:
+        """In the order of finishing."""
+        running: dict[Any, Process] = {process.connection: process for process in self.processes}
+        deadline, answers = time.monotonic() + timeout, list[tuple[Trial, bool]]()
+        while running:
+            # A rank that has failed leaves the others waiting in a collective.
+            given_up = any(not trial.finished for trial, _ in answers)
+            patience = GRACE_SECONDS if given_up else max(0, deadline - time.monotonic())
+            ready = wait([*running, *filter(None, [asker])], patience)
+            if asker in ready:
+                raise Abandoned
+            if given_up and not ready:
+                break
+            try:
+                answers.append(running.pop((ready or list(running))[0]).receive(timeout, already_waited=timeout))
+            except Died as died:
+                # The first rank to be noticed is often only waiting for the one that is at fault.
+                died.output += "".join(f"\nAnother rank:\n{other.stack()}" for other in running.values())
+                raise
+        return answers

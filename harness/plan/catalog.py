@@ -1,0 +1,118 @@
+"""What a case is, the decorators that describe it, and which files hold cases."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torchconform.cases
+
+Function = TypeVar("Function", bound=Callable[..., None])
+
+DTYPES = ("float32", "bfloat16", "float16")
+BUILT_IN_FOLDER = Path(torchconform.cases.__file__).parent.resolve()
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The modes and the dtypes in which the case has cells. Empty means all.
+    modes: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    # The scenario breaks the graph on purpose. Breaks that a control has too are then no limit of PyTorch's.
+    may_break: bool = False
+    # The scenario lets Dynamo compile the subject's own code, so only the number of graphs is judged.
+    counts_only: bool = False
+    # Graphs allowed beyond what the controls need.
+    spare_graphs: int = 0
+    # Above one, the case runs in that many processes, which share a process group.
+    ranks: int = 1
+    # The threads that PyTorch may use. Above one, Inductor makes large loops parallel.
+    threads: int = 1
+    # A distribution without which the case is `not_run`.
+    needs: str = ""
+
+    def __post_init__(self) -> None:
+        # A mistake here would otherwise leave the case without cells, and nothing would say so.
+        if isinstance(self.modes, str):
+            raise TypeError(f"modes must be a tuple, such as ({self.modes!r},)")
+        if not set(self.dtypes) <= set(DTYPES):
+            raise ValueError(f"dtypes must be a tuple of names from {DTYPES}, not {self.dtypes!r}")
+        # A case is a key of dicts, so lists become tuples.
+        vars(self).update(modes=tuple(self.modes), dtypes=tuple(self.dtypes))
+
+
+def settings(**options: Any) -> Callable[[Function], Function]:
+    """Change how a case runs. The options are the fields of `Settings`. Several such decorators add up."""
+
+    def decorate(function: Any) -> Any:
+        earlier = getattr(function, "settings", {})
+        if clash := [name for name in options if earlier.get(name, options[name]) != options[name]]:
+            raise ValueError(f"{function.__name__} is given two different settings for {clash[0]}")
+        function.settings = earlier | options
+        Settings(**function.settings)
+        return function
+
+    return decorate
+
+
+def eager_only(function: Function) -> Function:
+    """For a case that has nothing to compile."""
+    return settings(modes=("eager",))(function)
+
+
+def each(variants: Mapping[Any, Any]) -> Callable[[Function], Function]:
+    """Make a case `topic.name-key` for each entry. The case gets the value as its second argument."""
+    named = {str(key): value for key, value in variants.items()}
+    if not named or len(named) < len(variants) or any(not name or "/" in name for name in named):
+        raise ValueError(f"@each needs keys that differ as text, and hold no slash: {list(variants)}")
+
+    def decorate(function: Any) -> Any:
+        if hasattr(function, "variants"):
+            raise ValueError(f"{function.__name__} can have only one @each")
+        function.variants = named
+        return function
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    path: Path
+    function_name: str
+    # The key of its entry in @each, or empty.
+    variant: str = ""
+    rule: str = ""
+    hint: str = ""
+    settings: Settings = Settings()
+    # Set by COMPILE_IN_ONE_DTYPE = True in a topic whose rules have little to do with the dtype. Its compiled
+    # cells then run in the other dtypes only when those are asked for.
+    compile_in_one_dtype: bool = False
+
+
+def topic_of(path: Path) -> str:
+    return path.stem.removeprefix("test_")
+
+
+def is_built_in(path: Path) -> bool:
+    return path.parent == BUILT_IN_FOLDER
+
+
+def holds_cases(path: Path) -> bool:
+    """Whether the file defines a function test_NAME(cell, ...)."""
+    if path.suffix != ".py" or not re.search(rb"(?m)^def test_\w+\(\s*cell\b", source := path.read_bytes()):
+        return False
+    if is_built_in(path):
+        return True
+    try:
+        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    except SyntaxError:
+        return True  # Loading it names the mistake.
+    return any(f.name.startswith("test_") and "cell" in [a.arg for a in f.args.args[:1]] for f in functions)
+
+
+def case_files(paths: list[Path]) -> list[Path]:
+    files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+    return [file.resolve() for file in files if holds_cases(file)]

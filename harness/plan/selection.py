@@ -1,0 +1,114 @@
+"""Which cells a call asks for. `run`, `list` and the pytest plugin share these options."""
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from torchconform.plan.catalog import DTYPES, Case, topic_of
+from torchconform.reports.errors import UsageError
+from torchconform.reports.format.results import STAGES, CellId
+from torchconform.subjects import BUILT_IN
+
+DEVICES = ("cpu", "cuda")
+
+# Each may be given several times.
+FILTERS = {
+    "subject": ("S", f"module:attribute, or one of {', '.join(BUILT_IN)} (default: nf4)"),
+    "case": ("GLOB", "a topic, or cases such as 'linear.*' (default: all)"),
+    "mode": ("M", f"a registered backend, thunder, or one of {', '.join(STAGES)} (default: these four)"),
+    "dtype": ("D", f"{', '.join(DTYPES)} (default: all, but some topics compile in one)"),
+    "device": ("D", "cpu or cuda (default: those present)"),
+    "cell": ("ID", "one cell, as subject/case/dtype/device/mode"),
+}
+
+
+def add_filters(add_option: Callable[..., Any]) -> None:
+    for name, (metavar, text) in FILTERS.items():
+        add_option(f"--{name}", action="append", default=[], metavar=metavar, help=text)
+    add_option("--shard", default="", metavar="I/N", help="only the I-th of N even parts, counting from 1")
+
+
+def _choices(kind: str, given: Iterable[str], known: Iterable[str], also: str = "") -> None:
+    for name in given:
+        if name not in known:
+            raise UsageError(f"unknown {kind} {name!r}: choose from {', '.join(known)}{also}")
+
+
+@dataclass
+class Offer:
+    """What only a process with torch can tell: the devices present, and the first dtype that each subject takes."""
+
+    devices: list[str]
+    first_dtypes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    subjects: tuple[str, ...]
+    globs: tuple[str, ...]
+    modes: tuple[str, ...]
+    # When these two are empty, the offer decides.
+    dtypes: tuple[str, ...]
+    devices: tuple[str, ...]
+    cells: tuple[CellId, ...]
+    shard: str
+
+    @classmethod
+    def of(cls, **filters: list[str]) -> "Selection":
+        return cls.from_options(SimpleNamespace(**{name: filters.get(name, []) for name in FILTERS}, shard=""))
+
+    @classmethod
+    def from_options(cls, options: Any) -> "Selection":
+        cells = tuple(dict.fromkeys(map(CellId.parse, options.cell)))
+        given = {name: tuple(dict.fromkeys(getattr(options, name))) for name in FILTERS if name != "cell"}
+        if cells:
+            if other := next((name for name, values in given.items() if values), None):
+                raise UsageError(f"--cell names whole cells, so it cannot be combined with --{other}")
+            given = {name: tuple(dict.fromkeys(getattr(cell, name) for cell in cells)) for name in given}
+        own = re.compile(r"[\w.]+:[\w.]+")
+        _choices(
+            "subject",
+            itertools.filterfalse(own.fullmatch, given["subject"]),
+            BUILT_IN,
+            ", or module:attribute",
+        )
+        _choices("dtype", given["dtype"], DTYPES)
+        _choices("device", given["device"], DEVICES)
+        shard = re.fullmatch(r"(\d+)/(\d+)", options.shard or "1/1")
+        if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
+            raise UsageError(f"--shard {options.shard} is not I/N with I from 1 to N")
+        return cls(
+            subjects=given["subject"] or ("nf4",),
+            globs=given["case"],
+            modes=given["mode"] or tuple(STAGES),
+            dtypes=given["dtype"],
+            devices=given["device"],
+            cells=cells,
+            shard=options.shard and f"{int(shard[1])}/{int(shard[2])}",
+        )
+
+    def may_want(self, file: Path) -> bool:
+        """False if no case in the file can match, which saves importing it."""
+        topics = [glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0] for glob in self.globs]
+        return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
+
+    def cells_of(self, case: Case, offer: Offer) -> list[CellId]:
+        if self.globs and not any(matches(case.name, glob) for glob in self.globs):
+            return []
+        modes = [mode for mode in self.modes if mode in (case.settings.modes or self.modes)]
+        dtypes = [dtype for dtype in self.dtypes or DTYPES if dtype in (case.settings.dtypes or DTYPES)]
+        product = itertools.product(self.subjects, [case.name], dtypes, self.devices or offer.devices, modes)
+        cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
+        if case.compile_in_one_dtype and not self.dtypes:
+            return [c for c in cells if c.mode == "eager" or c.dtype == offer.first_dtypes.get(c.subject, DTYPES[0])]
+        return cells
+
+
+def matches(name: str, glob: str) -> bool:
+    """A topic selects its cases, and a case's name its variants."""
+    return fnmatch.fnmatchcase(name, glob) or glob in (name.partition(".")[0], name.partition("-")[0])

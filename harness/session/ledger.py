@@ -1,0 +1,60 @@
+"""Gathering a run's results, and ending it with a report. The command line and the pytest plugin share this."""
+
+import importlib
+import threading
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+
+from torchconform.plan import expectations
+from torchconform.reports.format.results import CellId, CellResult, Results
+from torchconform.reports.render.terminal import summary
+
+
+class Ledger:
+    def __init__(self, shard: str = "") -> None:
+        self.results = Results({}, [], started=datetime.now(timezone.utc).isoformat(timespec="seconds"), shard=shard)
+        # What the terminal ends with.
+        self.closing_words = ""
+        self._cells: dict[CellId, CellResult] = {}
+        self._clock = time.monotonic()
+        # The report needs pandas, which can load while the cells run.
+        self._loading = threading.Thread(target=importlib.import_module, args=["torchconform.reports.analysis.tables"])
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def describe_run(self, environment: dict[str, str], problems: list[str]) -> None:
+        self.results.environment.update(environment)
+        self.results.problems += [text for text in problems if text not in self.results.problems]
+
+    def add(self, cell: CellResult, is_rerun: bool = False) -> None:
+        """A cell can come twice. A rerun replaces the earlier result. Between workers, a failure stands."""
+        if self._loading.ident is None:
+            self._loading.start()
+        if earlier := self._cells.get(cell.id):
+            if is_rerun:
+                cell.flaky = cell.flaky or (earlier.failed and not cell.failed)
+            elif (earlier.unexpected, earlier.failed) >= (cell.unexpected, cell.failed):
+                return
+        self._cells[cell.id] = cell
+
+    def finish(self, report: Path, unfinished: int = 0, accept_into: Path | None = None) -> None:
+        from torchconform.reports.render.page import write_report
+
+        results = self.results
+        results.cells = [self._cells[cell] for cell in sorted(self._cells)]
+        results.seconds = round(time.monotonic() - self._clock, 3)
+        if unfinished:
+            results.problems.append(f"The run was interrupted: {len(self)} of {len(self) + unfinished} cells finished.")
+        try:
+            if accept_into and not results.problems:
+                from torchconform.plan.accept import accept
+
+                entries = accept(accept_into, results.cells, results.environment["torch"])
+                for cell in results.cells:
+                    expectations.mark(cell, entries, results.environment["torch"])
+        finally:
+            # What was found is shown and kept, even if a file cannot be written.
+            self.closing_words = summary(results)
+            self.closing_words += f"\nReport: {write_report(results, report)}"

@@ -1,0 +1,1 @@
+"""One run of one case, and noting what happened. Whose fault that is, `verdict` decides."""

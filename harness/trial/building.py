@@ -1,0 +1,88 @@
+"""Building the subject for a case, and reading it back."""
+
+from unittest import SkipTest
+
+import torch
+import torch.nn.functional as F
+
+from torchconform.checks import is_plain
+from torchconform.subjects import Subject, clone
+from torchconform.trial.exceptions import Declined, Owners, RuledOut, is_deliberate
+
+
+def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a plain tensor or of the subject, as a fresh plain tensor."""
+    with torch.no_grad():
+        values = tensor if is_plain(tensor) else subject.read(tensor)
+        assert is_plain(values), f"reading the value back gave a {type(values).__name__}"
+        return values.detach().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def build(subject: Subject, source: torch.Tensor, owners: Owners) -> torch.Tensor:
+    """Raises `Declined` if the subject chooses not to take this source. A crash in its builder is passed on."""
+    if subject.dtypes is not None and source.dtype not in subject.dtypes:
+        raise RuledOut(f"the subject does not take {source.dtype}")
+    if subject.shapes is not None and not subject.shapes(source.shape):
+        raise RuledOut(f"the subject does not take the shape {list(source.shape)}")
+    before = source.detach().clone()
+    try:
+        tensor = subject.build(source)
+    except Exception as error:
+        if not is_deliberate(error, owners):
+            raise
+        assert is_same(source, before), "the builder declined its source, but changed it first"
+        raise Declined(f"it declines this input: {type(error).__name__}: {error}") from error
+    finally:
+        keep_full_precision()
+    assert isinstance(tensor, torch.Tensor), f"the builder returned a {type(tensor).__name__}"
+    for name in ("shape", "dtype", "device"):
+        given, got = getattr(source, name), getattr(tensor, name)
+        assert got == given, f"built from a tensor of {name} {given}, the subject has {name} {got}"
+    if is_plain(tensor) and subject.read is not clone:
+        raise Declined("it declines this input: the builder returns a plain tensor")
+    owners.add(type(tensor))
+    return tensor
+
+
+def keep_full_precision() -> None:
+    """Some builders turn TF32 on, whose products err by far more than float32's tolerance."""
+    torch.set_float32_matmul_precision("highest")
+    torch._C._set_cudnn_allow_tf32(False)
+
+
+def assert_informative(values: torch.Tensor, source: torch.Tensor) -> None:
+    """A weight that reads back as all NaN or all zeros would agree with its twin whatever an op does."""
+    if source.is_meta or source.numel() < 64 or values.amin() < values.amax():
+        return
+    if source.isfinite().all() and source.amin() < 0 < source.amax():
+        finite = values[values.isfinite()]
+        found = f"only the value {finite[0]:g}" if finite.numel() else "no finite value"
+        assert finite.numel() and finite.amin() < finite.amax(), (  # noqa: PT018
+            f"built from varied values, the subject reads back with {found}, so nothing can be compared"
+        )
+
+
+def require_gradients(subject: Subject, dtype: torch.dtype, device: str, owners: Owners) -> None:
+    """End the case unless the subject receives gradients. What is raised while that is found out is passed on."""
+    if subject.trainable is not None:
+        if not subject.trainable:
+            raise RuledOut("the subject is not trainable")
+        return
+    source = torch.ones(128, 128, dtype=dtype, device=device).tril()
+    # One that keeps its source's requires_grad promises a gradient, and is held to that.
+    if build(subject, source.clone().requires_grad_(), owners).requires_grad:
+        return
+    weight = build(subject, source, owners).requires_grad_()
+    output = F.linear(torch.ones_like(source), weight)
+    if output.requires_grad:
+        (output * 2).sum().backward()
+    if weight.grad is None:
+        raise SkipTest("the subject receives no gradient")
+
+
+def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    if first.is_meta or torch.equal(first, second):
+        return True
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())

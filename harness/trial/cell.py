@@ -1,0 +1,186 @@
+"""What a case is given: a source of tensors, the mode's compiler, and the comparison with the dense twin."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchconform.checks import rounding
+from torchconform.subjects import Subject
+from torchconform.trial import building
+from torchconform.trial.compare import Difference, Snapshot, difference, snapshots
+from torchconform.trial.evidence import StandInWatch
+from torchconform.trial.exceptions import Owners
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Setting(NamedTuple):
+    """What the two passes over a case share."""
+
+    subject: Subject
+    dtype: torch.dtype
+    device: str
+    seed: int
+    folder: Path
+    owners: Owners
+
+
+class Built(NamedTuple):
+    """A subject that the twin read its values from."""
+
+    source: torch.Tensor
+    tensor: torch.Tensor
+    values: torch.Tensor
+
+
+class Cell:
+    """One pass over a case.
+
+    A case runs twice. On the first pass it is the dense twin: `subclass` hands out plain tensors with the
+    subject's own values, nothing is compiled, and the assertions record what they see. On the second pass
+    it gets the subclass, and the assertions compare. So a case must make the same calls each time.
+    """
+
+    def __init__(
+        self, setting: Setting, twin: "Cell | None" = None, compiler: Callable[..., Any] | None = None
+    ) -> None:
+        self.subject, self.dtype, self.device = setting.subject, setting.dtype, setting.device
+        self.is_twin, self.is_compiled = twin is None, compiler is not None
+        # The rest is the trial's, and no concern of a case.
+        self.watch = StandInWatch()
+        self.built: list[Built] = []
+        self.seen: list[list[Any]] = []
+        self.differences: dict[int, Difference] = {}
+        self.got_subject = self.compared = False
+        self._setting, self._twin, self._compiler = setting, twin, compiler
+        self._unused = list(twin.built) if twin else []
+        self._seeds = itertools.count(setting.seed)
+        self._inputs: list[torch.Tensor] = []
+        torch.default_generator.manual_seed(setting.seed)
+        if self.device == "cuda":
+            torch.cuda.manual_seed(setting.seed)
+
+    @property
+    def folder(self) -> Path:
+        """A temporary folder, which all ranks share."""
+        self._setting.folder.mkdir(exist_ok=True)
+        return self._setting.folder
+
+    def dense(
+        self, *shape: int, dtype: torch.dtype | None = None, std: float = 1, requires_grad: bool = False
+    ) -> torch.Tensor:
+        """A plain Gaussian tensor."""
+        self._inputs.append(self._random(shape, dtype, std).requires_grad_(requires_grad))
+        return self._inputs[-1]
+
+    def subclass(
+        self, *shape: int, dtype: torch.dtype | None = None, std: float = 1, requires_grad: bool = False
+    ) -> torch.Tensor:
+        """The subject, built from a Gaussian tensor."""
+        with self.watch.paused():
+            if requires_grad and self.is_twin:
+                building.require_gradients(self.subject, self.dtype, self.device, self._setting.owners)
+            source = self._random(shape, dtype, std)
+            earlier = self._built_by_twin(source)
+            tensor = earlier.tensor if earlier else self.build(source)
+            self._inputs.append(tensor.requires_grad_() if requires_grad else tensor)
+        self.got_subject = True
+        return tensor
+
+    def build(self, source: torch.Tensor) -> torch.Tensor:
+        """The subject, built from `source`."""
+        with self.watch.paused():
+            earlier, original = self._built_by_twin(source), source.detach().clone()
+            tensor = building.build(self.subject, source, self._setting.owners)
+            self.got_subject = True
+            if self.is_twin:
+                values = building.read(self.subject, tensor)
+                building.assert_informative(values, original)
+                self.built.append(Built(original, tensor, values))
+                self.watch.add(stand_in := values.clone())
+                return stand_in
+            # A builder may round at random. The case then gets the very tensor that the twin was read from.
+            return tensor if not earlier or building.is_same(self.read(tensor), earlier.values) else earlier.tensor
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values of a plain tensor or of the subject, as a fresh plain tensor."""
+        self.watch.note_use(tensor)
+        with self.watch.paused():
+            return building.read(self.subject, tensor)
+
+    def compile(self, function: Function, **options: Any) -> Function:
+        """The function or module as the cell's mode runs it. The options are `torch.compile`'s."""
+        return self._compiler(function, **options) if self._compiler else function
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.compile(function)(*arguments)
+
+    def assert_matches_dense(self, function: Callable[..., Any], *arguments: Any, **tolerance: Any) -> Any:
+        """Run the function, and compare its result, its gradients and its inputs afterwards with the twin's.
+
+        The keywords are those of `assert_agrees`. Returns the result.
+        """
+        result = self.run(function, *arguments)
+        self.assert_agrees(result, "the result", **tolerance)
+        # A function without a result is there for what it does to its inputs.
+        self.compared = self.compared or result is None
+        with self.watch.paused():
+            inputs = list(self._inputs)
+            outputs = [part for part in tree_leaves(result) if isinstance(part, torch.Tensor) and part.requires_grad]
+            if outputs:
+                # The weights go through the result's own ops, so that the gradient has the type it would have in use.
+                losses = [(output * self._random(output.shape, output.dtype)).sum() for output in outputs]
+                torch.autograd.backward(losses)
+            gradients = [tensor.grad for tensor in inputs if tensor.requires_grad and tensor.is_leaf]
+        self._compare(gradients, "the gradient", **{**tolerance, "exact": False})
+        self._compare(inputs, "an input after the call", exact=True)
+        return result
+
+    def assert_agrees(
+        self, value: Any, what: str, *, exact: bool = False, through: torch.dtype | None = None, depth: float = 1
+    ) -> None:
+        """Compare a value, or a nest of values, with what the twin had at this point.
+
+        Args:
+            exact: No arithmetic was done, so a result that is still the subclass must not differ at all.
+            through: A coarser dtype that the values went through.
+            depth: How many products of matrices they went through, each of which rounds.
+        """
+        self.watch.note_use(value)
+        parts = self._compare(value, what, exact, through, depth)
+        self.compared = self.compared or (not self.is_twin and any(map(_can_differ, parts)))
+
+    def _compare(
+        self, value: Any, what: str, exact: bool = False, through: torch.dtype | None = None, depth: float = 1
+    ) -> list[Any]:
+        with self.watch.paused():
+            parts = snapshots(value, lambda tensor: building.read(self.subject, tensor))
+        step = len(self.seen)
+        self.seen.append(parts if self.is_twin else [])
+        if self._twin and step < len(self._twin.seen):
+            tolerances = rounding(self.dtype, through), self.subject.tolerance, depth, exact
+            if found := difference(parts, self._twin.seen[step], what, *tolerances):
+                self.differences[step] = found
+        return parts
+
+    def _built_by_twin(self, source: torch.Tensor) -> Built | None:
+        for index, earlier in enumerate(self._unused):
+            if building.is_same(earlier.source, source):
+                return self._unused.pop(index)
+        return None
+
+    def _random(self, shape: tuple[int, ...], dtype: torch.dtype | None = None, std: float = 1) -> torch.Tensor:
+        # Seeding each draw keeps the two passes in step, whatever random numbers the subject uses.
+        torch.default_generator.manual_seed(next(self._seeds))
+        return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)
+
+
+def _can_differ(part: Any) -> bool:
+    """NaN agrees with NaN, and None with None, whatever the subject did."""
+    if isinstance(part, Snapshot):
+        return part.values is None or not part.values.numel() or not part.values.isnan().all()
+    return part is not None and part == part

@@ -1,0 +1,209 @@
+"""What an exception means. That depends on whose code raised it and how, and hardly on its text."""
+
+import dis
+import enum
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType, TracebackType
+from unittest import SkipTest
+
+import torch
+
+from torchconform.checks import WrongValues
+from torchconform.reports.format.results import DOES_NOT_APPLY
+from torchconform.trial.case_files import MODULE_PREFIX
+from torchconform.trial.compare import sketch
+from torchconform.trial.observer import short_location
+from torchconform.verdict.records import Problem, without_details
+
+# What PyTorch raises once every handler has returned NotImplemented.
+UNANSWERED = re.compile("Multiple dispatch failed|no implementation found for")
+# An operator such as + turns any TypeError into this one, so it may hide a refusal or a crash.
+_FROM_AN_OPERATOR = re.compile("unsupported operand type|not supported between instances")
+_HOOKS = ("__torch_function__", "__torch_dispatch__")
+
+
+class Declined(NotImplementedError):
+    """The subject does not take this input: its builder says so."""
+
+    check = "declined"
+
+
+class RuledOut(Declined):
+    """The fields of its `Subject` say so."""
+
+    check = "ruled out"
+
+
+class Owner(enum.Enum):
+    SUBJECT = enum.auto()
+    CASE = enum.auto()
+    TORCH = enum.auto()
+    OTHER = enum.auto()
+
+
+class Owners:
+    """Tells whose code a frame runs."""
+
+    def __init__(self, builder: object) -> None:
+        modules = [getattr(builder, "__module__", None) or "", *(cls.__module__ for cls in tensor_subclasses())]
+        self._packages = {name.partition(".")[0] for name in modules} - {"torch", "torchconform", "functools"}
+        self._packages.add("torchconform.nf4")
+        self.types: set[type] = set()
+
+    def add(self, built: type) -> None:
+        """Note a type that the subject has built. It may be one of PyTorch's own subclasses."""
+        self.types.add(built)
+        if built.__module__.startswith("torch.") and built is not torch.nn.Parameter:
+            self._packages.add(built.__module__.rpartition(".")[0])
+
+    def __call__(self, frame: FrameType) -> Owner:
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        top = module.partition(".")[0]
+        if module.startswith(MODULE_PREFIX):
+            return Owner.CASE
+        if any(module == package or module.startswith(f"{package}.") for package in self._packages):
+            return Owner.SUBJECT
+        if top == "torchconform":
+            return Owner.CASE
+        if top in ("torch", "functorch", "thunder") or file.startswith("<") or "torchinductor" in file:
+            return Owner.TORCH
+        # What is not installed is the user's own, such as a helper module beside the subject.
+        installed = "site-packages" in file or "dist-packages" in file or top in sys.stdlib_module_names
+        return Owner.OTHER if installed else Owner.SUBJECT
+
+
+def tensor_subclasses(base: type[torch.Tensor] = torch.Tensor) -> Iterator[type]:
+    for cls in base.__subclasses__():
+        yield cls
+        yield from tensor_subclasses(cls)
+
+
+def is_deliberate(error: BaseException, owners: Owners) -> bool:
+    """Whether a `raise` or an `assert` in the subject's own code made it, rather than a call that failed there."""
+    entries = _entries(error)
+    # torch._check and torch._assert are how traceable code asserts.
+    while (
+        entries
+        and entries[-1].tb_frame.f_globals is vars(torch)
+        and _name(entries[-1]).startswith(("_check", "_assert"))
+    ):
+        entries.pop()
+    if not entries or _ran_out_of_memory(error):
+        return False
+    return owners(entries[-1].tb_frame) is Owner.SUBJECT and _is_raise(_entries(error)[-1])
+
+
+def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_refusal: bool = True) -> Problem:
+    """Tell a broken rule, a refusal, a rule that does not apply and any other exception apart."""
+    line = next((e.tb_lineno for e in _entries(error) if e.tb_frame.f_code.co_filename == str(case_file)), 0)
+    root = _unwrapped(error)
+    entries = _entries(root) or _entries(error)
+    last, name = entries[-1], type(root).__name__
+    owner, origin = owners(last.tb_frame), _name(last)
+    said = re.sub(r"\x1b\[\d+m", "", str(root).strip().partition("\n")[0])[:500]
+    message, text = f"{name}: {said}", "".join(traceback.format_exception(error))[-6000:]
+    gist = without_details(re.sub("|".join(rf"[\w.]*\b{cls.__name__}\b" for cls in owners.types) or "$^", "it", said))
+
+    if isinstance(root, Declined):
+        return Problem("unsupported", root.check, said, line=line, cause=without_details(said))
+    if _ran_out_of_memory(error):
+        return Problem("error", "out of memory", message, line=line, cause="it ran out of memory", traceback=text)
+    if _is_the_cases_own(entries, owners):
+        if isinstance(root, SkipTest) or _is_pytests(root, "Skipped"):
+            return Problem("not_run", DOES_NOT_APPLY, f"the rule does not apply: {said}", line=line)
+        if isinstance(root, AssertionError) or _is_pytests(root, "Failed"):
+            said = said or f"{traceback.extract_tb(last)[0].line} failed"
+            values = sketch(root.values, root.tolerance) if isinstance(root, WrongValues) else None
+            return Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
+    if may_be_refusal and _looks_like_refusal(root, owners):
+        cause = without_details(message)
+        return Problem("unsupported", "refusal", message, line=line, origin=origin, cause=cause, traceback=text)
+
+    own = [entry for entry in entries if owners(entry.tb_frame) is Owner.SUBJECT]
+    if own and _name(own[-1]) not in _HOOKS:
+        cause = f"{name} at {short_location(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)}"
+    else:
+        cause = f"{name}: {without_details(said)}"
+    if isinstance(root, RecursionError):
+        origin = gist = ""  # The function in which the stack overflows is chance.
+    # PyTorch's C++ leaves no frame, so its errors seem to come from the line that called it.
+    by_torch = owner is Owner.TORCH or (isinstance(root, RuntimeError) and not _is_raise(last))
+    return Problem(
+        "error",
+        f"raised {name}",
+        message,
+        line=line,
+        origin=origin,
+        gist=gist,
+        cause=cause,
+        traceback=text,
+        raised_by_torch=by_torch,
+    )
+
+
+def _looks_like_refusal(error: BaseException, owners: Owners) -> bool:
+    """For a TypeError this is only a suspicion, which `refusals.py` then checks."""
+    if isinstance(error, NotImplementedError):
+        return is_deliberate(error, owners)
+    return isinstance(error, TypeError) and bool(UNANSWERED.search(str(error)) or _FROM_AN_OPERATOR.search(str(error)))
+
+
+def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:
+    """Whether the case raised it, itself or through a helper such as `assert_close` or `pytest.raises`."""
+    last_of_case = max((i for i, entry in enumerate(entries) if owners(entry.tb_frame) is Owner.CASE), default=None)
+    if last_of_case is None:
+        return False
+    called = entries[last_of_case + 1 :]
+    if not called:
+        return True
+    module = str(called[0].tb_frame.f_globals.get("__name__"))
+    return _name(called[0]).startswith("assert") or module.startswith(("_pytest.", "unittest."))
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """The compiler wraps what a backend or a fake tensor raises."""
+    while type(error).__module__.startswith(("torch._dynamo", "torch._inductor")) and (
+        inner := getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+    ):
+        error = inner
+    return error
+
+
+def _ran_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
+    return any(
+        isinstance(link, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(link)
+        for link in _chain(error)
+    )
+
+
+def _chain(error: BaseException | None) -> Iterable[BaseException]:
+    seen: dict[int, BaseException] = {}
+    while error is not None and id(error) not in seen:
+        seen[id(error)], error = error, error.__cause__ or error.__context__
+    return seen.values()
+
+
+def _is_pytests(error: BaseException, name: str) -> bool:
+    # By name, so that a worker need not import pytest.
+    return type(error).__name__ == name and any(cls.__name__ == "OutcomeException" for cls in type(error).__mro__)
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _is_raise(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def _name(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_name

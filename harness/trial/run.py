@@ -1,0 +1,110 @@
+"""Running a case once, in this process, with one subject in one mode, and noting what went wrong."""
+
+import contextlib
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from torchconform.plan.catalog import Case
+from torchconform.subjects import Subject
+from torchconform.trial import pinning
+from torchconform.trial.case_files import Assertions, function_of
+from torchconform.trial.cell import Built, Cell, Setting
+from torchconform.trial.compare import sketch
+from torchconform.trial.exceptions import Owners, problem_from
+from torchconform.trial.modes import Compiler
+from torchconform.trial.observer import watching
+from torchconform.verdict.records import ROUNDS, Problem, Trial, without_details
+
+
+def seed_for(case: Case, dtype: str, round: int) -> int:
+    """The same for every subject and mode, so that controls and stages see the same numbers."""
+    return zlib.crc32(f"{case.name}/{dtype}/{round}".encode())
+
+
+@dataclass
+class Attempt:
+    """A case with all that it runs on."""
+
+    case: Case
+    subject: Subject
+    dtype: str
+    device: str
+    folder: Path
+    compiler: Compiler | None = None
+    rounds: int = ROUNDS
+    # Every subject that the twin has read, in all rounds.
+    built: list[Built] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.owners = Owners(self.subject.build)
+
+    def classify(self, error: BaseException, may_be_refusal: bool = True) -> Problem:
+        return problem_from(error, self.case.path, self.owners, may_be_refusal)
+
+    def run(self, classify: Callable[[BaseException], Problem] | None = None) -> Trial:
+        with watching() as events:
+            trial = Trial(events=events, finished=True)
+            for round in range(self.rounds):
+                for problem in self._round(round, trial, classify or self.classify):
+                    if not any(map(problem.is_like, trial.problems)):
+                        trial.problems.append(replace(problem, round=round))
+                if self.compiler:
+                    trial.graphs = self.compiler.graphs
+                    if round == 0:
+                        trial.regions, trial.first_graphs = self.compiler.regions, self.compiler.graphs
+                if not trial.finished:
+                    break
+        trial.note = "pinning was emulated" if pinning.is_emulated() else ""
+        return trial
+
+    def _round(self, round: int, trial: Trial, classify: Callable[[BaseException], Problem]) -> list[Problem]:
+        function, seed = function_of(self.case), seed_for(self.case, self.dtype, round)
+        setting = Setting(self.subject, getattr(torch, self.dtype), self.device, seed, self.folder, self.owners)
+        cell = twin = Cell(setting)
+        try:
+            with twin.watch if round == 0 else contextlib.nullcontext():
+                function(twin)
+            cell, assertions = Cell(setting, twin, self.compiler), Assertions.reached
+            function(cell)
+        except BaseException as error:  # pytest.skip, pytest.raises and sys.exit raise no Exception.
+            trial.finished = False
+            ending = [replace(classify(error), step=len(cell.seen), in_twin=cell.is_twin)]
+        else:
+            trial.computed = trial.computed or twin.watch.computed
+            ending = _lack_of_evidence(cell, twin, Assertions.reached > assertions) if round == 0 else []
+        self.built += twin.built
+        return _differences(cell) + ending
+
+
+def _differences(cell: Cell) -> list[Problem]:
+    return [
+        Problem(
+            "wrong",
+            check,
+            message,
+            step,
+            gist=message if wrong is None else without_details(message),
+            sketch=None if wrong is None else sketch(wrong.values, wrong.tolerance),
+        )
+        for step, (check, message, wrong) in cell.differences.items()
+    ]
+
+
+def _lack_of_evidence(cell: Cell, twin: Cell, asserted: bool) -> list[Problem]:
+    if not cell.got_subject:
+        reason = "it never built the subject"
+    elif len(cell.seen) != len(twin.seen) and not cell.differences:
+        reason = f"it made {len(cell.seen)} comparisons on the subject, and {len(twin.seen)} as its own twin"
+    elif asserted or cell.differences or (cell.compared and twin.watch.used):
+        return []
+    elif cell.compared:
+        reason = "the subject took no part in what it compared"
+    elif cell.seen:
+        reason = "all that it compared was None or NaN"
+    else:
+        reason = "it reached no assert, and called no function named assert_*"
+    return [Problem("error", "checked nothing", f"the case checked nothing: {reason}")]

@@ -1,0 +1,1 @@
+"""From trials to outcomes. These are pure functions: they start no process and import no torch."""

@@ -1,0 +1,25 @@
+"""How subclasses usually avoid a failure that the compiler causes, whichever case met it."""
+
+from torchconform.plan.catalog import Case
+from torchconform.verdict.records import Problem
+
+# By words in the failure's message. The first that matches is used.
+_HINTS = {
+    "as_strided": "The compiler rebuilds a view that enters or leaves a graph with aten.as_strided. Implement that "
+    "for each kind of view that the subclass has.",
+    "n=copy_": "Under compile, copy_ must write straight into the inner tensors, without reading them first.",
+    "graph break": "The compiler runs the subclass's code on fake tensors, which have no values. Keep it free of "
+    ".item(), of branches on values, and of ops whose result's shape depends on values. If the break is inside "
+    "__torch_dispatch__, put torch.compiler.disable on that.",
+    "metadata": "Dynamo guards on the metadata of __tensor_flatten__. It should compare equal between weights, and "
+    "hold no sizes, values or identities.",
+    "size mismatch": "Keep sizes symbolic: int(size), or a branch on one, fixes it to a single value.",
+}
+
+
+def hint_for(problem: Problem, stage: str, case: Case) -> str:
+    if stage == "eager" or case.settings.counts_only:
+        return case.hint
+    general = next((hint for words, hint in _HINTS.items() if words in problem.message), "")
+    # The case's own hint is about its rule, and says nothing of an exception from inside the compiler.
+    return general or (case.hint if problem.outcome == "wrong" else "")

@@ -1,0 +1,139 @@
+"""What trials are asked for, and what they report. A verdict is made from these records and nothing else."""
+
+import enum
+import re
+import textwrap
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchconform.reports.format.results import CompilerEvent, Outcome
+from torchconform.reports.text import mask_numbers
+
+# Each round has new values, so the second shows recompiles, and values that the first left in a graph.
+ROUNDS = 2
+
+
+class Control(enum.Enum):
+    """The tensors that are known to be sound."""
+
+    PLAIN = "a plain tensor"
+    WRAPPER = "a minimal wrapper subclass"
+    FUNCTION_WRAPPER = "a minimal wrapper with __torch_function__"
+
+
+class Purpose(enum.Enum):
+    """Why a trial runs. All but the first look closer at a problem that an earlier trial had."""
+
+    CHECK = enum.auto()
+    # Watch the subject's own code, to see that it chose to refuse and left its inputs alone.
+    WATCH_REFUSAL = enum.auto()
+    # Name the first call whose result differs from the dense one.
+    FIND_WRONG_CALL = enum.auto()
+    # Keep the subject's values, and then give them to a control, to see whether it goes wrong in the same way.
+    RECORD_VALUES = enum.auto()
+    REPLAY_VALUES = enum.auto()
+    # Write each graph that Inductor gets as a script, and then run those scripts without the subject.
+    CAPTURE_GRAPHS = enum.auto()
+    TRY_GRAPHS = enum.auto()
+
+
+class TrialKey(NamedTuple):
+    """One of the trials of a cell's case, dtype and device."""
+
+    mode: str
+    # None stands for the cell's subject.
+    control: Control | None = None
+    purpose: Purpose = Purpose.CHECK
+
+    @property
+    def follows(self) -> "TrialKey | None":
+        """The subject's trial whose record this one works on."""
+        earlier = {Purpose.REPLAY_VALUES: Purpose.RECORD_VALUES, Purpose.TRY_GRAPHS: Purpose.CAPTURE_GRAPHS}
+        return TrialKey(self.mode, None, earlier[self.purpose]) if self.purpose in earlier else None
+
+
+class Sketch(NamedTuple):
+    """Wrong values, as a few random projections. Two sketches are about as far apart as their tensors."""
+
+    projections: list[float]
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Problem:
+    # The outcome that it earns by itself, before other trials are consulted.
+    outcome: Outcome
+    # What failed, such as "values of the result" or "raised RuntimeError".
+    check: str
+    message: str
+    # How many comparisons with the twin came before it.
+    step: int = 0
+    # For an exception, the line of the case's function that it passed through.
+    line: int = 0
+    # For an exception, the function that raised it. For a graph break or a recompile, its kind.
+    origin: str = ""
+    # The message without what differs between two subjects that meet the same limit.
+    gist: str = ""
+    sketch: Sketch | None = None
+    # The line that names its finding, where the trial can tell.
+    cause: str = ""
+    traceback: str = ""
+    round: int = 0
+    # It arose while the case ran as its own dense twin.
+    in_twin: bool = False
+    # An exception from inside PyTorch, and not from the case or the subject.
+    raised_by_torch: bool = False
+
+    def is_like(self, other: "Problem") -> bool:
+        """Whether the same check failed at the same place."""
+        return (self.check, self.step, self.line, self.origin) == (other.check, other.step, other.line, other.origin)
+
+
+@dataclass
+class Events:
+    graph_breaks: list[CompilerEvent] = field(default_factory=list)
+    recompiles: list[CompilerEvent] = field(default_factory=list)
+
+
+@dataclass
+class Trial:
+    problems: list[Problem] = field(default_factory=list)
+    events: Events = field(default_factory=Events)
+    # The functions given to the compiler in the first round, and the graphs that it made of them.
+    regions: int = 0
+    first_graphs: int = 0
+    # The graphs of all rounds.
+    graphs: int = 0
+    # No exception ended it.
+    finished: bool = False
+    # The case ran an op on the subject, and did not only look at it.
+    computed: bool = False
+    note: str = ""
+    # No other trial had run in its process.
+    alone: bool = False
+    # What went wrong when it first ran, after other trials, if nothing did when it then ran alone.
+    in_batch: Problem | None = None
+    # The answer of FIND_WRONG_CALL.
+    wrong_call: str = ""
+    # The answer of RECORD_VALUES: what the subject made of each source, by the source's checksum.
+    values: dict[int, bytes] = field(default_factory=dict)
+    # The answer of CAPTURE_GRAPHS. For TRY_GRAPHS, the script that shows each of its problems.
+    scripts: list[str] = field(default_factory=list)
+
+
+class Missing(Exception):
+    """A verdict needs a trial that has not run yet."""
+
+    def __init__(self, key: TrialKey) -> None:
+        self.key = key
+
+
+class Trials(dict[TrialKey, Trial]):
+    def __missing__(self, key: TrialKey) -> Trial:
+        raise Missing(key)
+
+
+def without_details(text: str) -> str:
+    """The text without the dtypes and numbers that differ between the cells that one defect fails."""
+    text = re.sub(r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double)\b", "DTYPE", text, flags=re.IGNORECASE)
+    return textwrap.shorten(mask_numbers(text), 160, placeholder=" ...")

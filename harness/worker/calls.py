@@ -1,0 +1,148 @@
+"""Everything that the engine can ask of a worker."""
+
+import gc
+import importlib
+import platform
+from pathlib import Path
+
+import torch
+
+from torchconform.engine.messages import Machine, SubjectFacts, TrialRequest
+from torchconform.plan.catalog import Case
+from torchconform.reports.format.results import CellResult
+from torchconform.trial import blame, case_files, graphs, loading, modes, observer, refusals, replay
+from torchconform.trial.controls import CONTROLS
+from torchconform.trial.run import Attempt
+from torchconform.verdict.records import Purpose, Trial
+from torchconform.worker import devices, forking, shortcuts, warming
+from torchconform.worker.module_state import ModuleState
+from torchconform.worker.toolchain import Toolchain
+from torchconform.worker.torch_state import TorchState
+
+
+class Worker:
+    """It serves one device, and either one subject or the controls."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._gpus = devices.count_gpus(hide=device == "cpu")
+        forking.avoid_helper_threads()
+        self._toolchain = Toolchain()
+        self._torch_state = TorchState()
+        self._subject_name = ""
+        self._subject_state = ModuleState([])
+        self._settings: list[str] = []
+        self._opened_by_subject = False
+        self._trials = 0
+
+    def machine(self) -> Machine:
+        environment = {
+            "torch": str(torch.__version__),
+            "torch_git": torch.version.git_version,
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+        }
+        return Machine(environment, self._gpus, torch.distributed.is_available())
+
+    def gpu_name(self) -> str:
+        """Raises `UsageError` unless the GPU works."""
+        return devices.try_gpu()
+
+    def can_fork(self) -> bool:
+        return not self._opened_by_subject and forking.is_safe()
+
+    def knows_mode(self, mode: str) -> bool:
+        return modes.is_known(mode)
+
+    def compiler(self) -> tuple[str, bool]:
+        """The C++ compiler's version, and whether Inductor's header is already built."""
+        return self._toolchain.compiler, self._toolchain.is_ready()
+
+    def build_header(self) -> None:
+        """This leaves the process unfit for trials."""
+        self._toolchain.get_ready()
+
+    def import_dynamo(self) -> None:
+        importlib.import_module("torch._dynamo")
+
+    def canary(self) -> str:
+        """What the observer fails to see on this PyTorch, if anything."""
+        try:
+            return observer.canary()
+        except Exception as error:
+            return f"anything ({loading.describe_error(error)})"
+
+    def warm_up(self, mode: str) -> None:
+        """Pay for imports and a first compile now, outside any trial's time."""
+        self._torch_state.restore()
+        shortcuts.skip_guard_timing()
+        if mode == "inductor":
+            shortcuts.build_dtype_rules_once()
+            if self._device == "cpu":
+                self._toolchain.install()
+        warming.compile_a_product(mode, self._device)
+
+    def why_broken(self, mode: str) -> str:
+        """Nothing, if the mode works."""
+        return warming.why_broken(mode, self._device)
+
+    def load_subject(self, name: str) -> None:
+        pipes = forking.open_pipes()
+        with self._torch_state.keeping_settings() as self._settings:
+            self._subject_state = ModuleState(loading.import_subject(name))
+        self._subject_name, self._opened_by_subject = name, bool(forking.open_pipes() - pipes)
+
+    def try_subject(self) -> SubjectFacts:
+        dtype, package = loading.try_subject(self._subject_name, self._device)
+        return SubjectFacts(dtype, package, self._settings)
+
+    def cases(self, path: Path, only: str = "") -> list[Case]:
+        self.load_cases(path)
+        return case_files.cases_in(path, only)
+
+    def load_cases(self, path: Path) -> None:
+        case_files.load_module(path)
+
+    def join_ranks(self, rank: int, ranks: int, store: Path) -> None:
+        devices.join_process_group(rank, ranks, store, self._device)
+
+    def run_trial(self, request: TrialRequest) -> tuple[Trial, bool]:
+        """Returns the record, and whether this process can run another trial."""
+        self._torch_state.restore(threads=request.case.settings.threads)
+        self._subject_state.restore()
+        if request.key.mode == "inductor":
+            shortcuts.share_generated_code(request.generated_code)
+        if request.before:
+            request.before()
+        trial = self._run(request)
+        trial.alone = self._trials == 0 and not request.generated_code
+        self._trials += 1
+        # A trial's garbage can hold large tensors, and its finalizers must not run inside the next trial.
+        gc.collect(0)
+        return trial, devices.still_works(self._device)
+
+    def _run(self, request: TrialRequest) -> Trial:
+        mode, control, purpose = request.key
+        subject = CONTROLS[control] if control else loading.load_subject(self._subject_name)
+        compiler = modes.compiler_for(mode)
+        attempt = Attempt(request.case, subject, request.dtype, self._device, request.folder, compiler, request.rounds)
+        match purpose, request.earlier:
+            case Purpose.WATCH_REFUSAL, _:
+                return refusals.watch_refusal(attempt)
+            case Purpose.FIND_WRONG_CALL, _:
+                return blame.find_wrong_call(attempt)
+            case Purpose.RECORD_VALUES, _:
+                return replay.record_values(attempt)
+            case Purpose.REPLAY_VALUES, Trial() as recorded:
+                return replay.replay_values(attempt, recorded)
+            case Purpose.CAPTURE_GRAPHS, _:
+                return graphs.capture_graphs(attempt)
+            case Purpose.TRY_GRAPHS, Trial() as captured:
+                return graphs.try_graphs(attempt, captured)
+        return attempt.run()
+
+    def repro(self, case: Case, result: CellResult, environment: dict[str, str], budget: int, timeout: float) -> str:
+        # Only this call needs Jinja2.
+        from torchconform.repro.script import script
+
+        return script(case, result, environment, budget, timeout)

@@ -1,0 +1,1 @@
+"""What FSDP2, distributed checkpoints and collectives need. A first reading can leave it out."""

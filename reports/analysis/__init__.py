@@ -1,0 +1,1 @@
+"""What results mean: findings, totals, and the changes between runs."""

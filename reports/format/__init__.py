@@ -1,0 +1,1 @@
+"""What a results file holds. `reports.storage` reads and writes it."""
