@@ -79,7 +79,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     config.stash[CELLS].arrange(items)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    # After a signal, xdist would otherwise wait for the workers that are still waiting for a cell.
+    session.config.stash[CELLS].close()
     if hasattr(session.config, "workeroutput"):
         session.config.workeroutput["usage_error"] = session.config.stash[CELLS].usage_error
 

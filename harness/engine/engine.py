@@ -126,7 +126,9 @@ class Engine:
         if key.mode == "inductor" and not alone and is_built_in(case.path):
             request["generated_code"] = self._once(("generated code", subject), self.new_path)
         with self._pools[cell.device].team(subject, case, key.mode, alone) as team:
-            trial = team.run(TrialRequest(case, cell.dtype, key, folder, **request), self._isolation.timeout, asker)
+            trial = team.run(
+                TrialRequest(case, cell.dtype, key, folder, alone, **request), self._isolation.timeout, asker
+            )
         shutil.rmtree(folder, ignore_errors=True)
         if self._launcher.closed:
             raise UsageError("the run has ended")

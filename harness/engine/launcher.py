@@ -51,7 +51,11 @@ class Launcher:
 
     def new_process(self, subject: str | None, device: str, mode: str = "eager") -> Process:
         """A process that has imported the subject, or that is for the controls."""
-        if parent := self._parent(subject) if device == "cpu" else None:
+        if self.closed:
+            raise UsageError("the run has ended")
+        parent = self._parent(subject) if device == "cpu" else None
+        if parent and self.can_fork(parent):
+            # Warming up may start threads, so `_fork` asks again.
             self.warm_up(parent, mode)
             if process := self._fork(parent):
                 return process
@@ -65,6 +69,9 @@ class Launcher:
             yield process
         finally:
             process.stop()
+
+    def can_fork(self, process: Process) -> bool:
+        return not self._always_spawn and self.ask_torch(process, "starting a worker").can_fork()
 
     def warm_up(self, process: Process, mode: str) -> None:
         with process.lock:
@@ -106,7 +113,7 @@ class Launcher:
     def _fork(self, parent: Process) -> Process | None:
         """None where that is not safe."""
         with parent.lock:
-            if self._always_spawn or not self.ask_torch(parent, "starting a worker").can_fork():
+            if not self.can_fork(parent):
                 return None
             try:
                 return self._register(parent.fork(self.new_path()))
@@ -114,10 +121,7 @@ class Launcher:
                 raise UsageError(f"starting a worker failed: {died}") from died
 
     def _spawn(self, device: str) -> Process:
-        with self._lock:
-            self._refuse_if_closed()
-            process = Process.spawn(device, self.new_path(), *self._surroundings)
-            self._processes.append(process)
+        process = self._register(Process.spawn(device, self.new_path(), *self._surroundings))
         self.ask_torch(process, "importing torch").machine()
         return process
 
@@ -132,12 +136,8 @@ class Launcher:
 
     def _register(self, process: Process) -> Process:
         with self._lock:
-            if self.closed:
-                process.kill()
-            self._refuse_if_closed()
-            self._processes = [*(other for other in self._processes if other.status is None), process]
-        return process
-
-    def _refuse_if_closed(self) -> None:
-        if self.closed:
-            raise UsageError("the run has ended")
+            if not self.closed:
+                self._processes = [*(other for other in self._processes if other.status is None), process]
+                return process
+        process.stop()
+        raise UsageError("the run has ended")

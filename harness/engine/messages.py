@@ -33,6 +33,8 @@ class TrialRequest:
     key: TrialKey
     # A folder that does not exist yet, for the case's files.
     folder: Path
+    # The worker will run no other trial, so it need not clean up.
+    is_last: bool
     # The record of the trial that `key.follows` names.
     earlier: Trial | None = None
     rounds: int = ROUNDS

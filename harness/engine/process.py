@@ -143,7 +143,6 @@ class Process:
         try:
             answer = self.connection.recv()
         except (EOFError, OSError):
-            # The connection closes a moment before the process has its own exit status.
             output, status = self.last_words(), self.stop()
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
             raise Died("crash", f"the process {how}", output) from None

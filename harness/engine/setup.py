@@ -109,13 +109,14 @@ class Setup:
         if cold:
             builder = launcher.new_process(None, "cpu")
             _in_background(lambda: self._once("header", lambda: self._build_header(builder)))
-        canary = launcher.new_process(None, "cpu")
+        canary = launcher.new_process(None, "cpu") if launcher.can_fork(launcher.root) else launcher.root
         seeing = _in_background(lambda: launcher.ask_torch(canary, "running the canary").canary())
-        for mode in modes if "cpu" in devices else ():
+        for mode in modes if "cpu" in devices and launcher.can_fork(launcher.root) else ():
             if mode not in cold:
                 launcher.warm_up(launcher.root, mode)
         unseen = seeing.result()
-        canary.stop()
+        if canary is not launcher.root:
+            canary.stop()
         if unseen:
             self.problems.append(
                 f"The canary failed: on this PyTorch the observer did not see {unseen}, "

@@ -12,7 +12,7 @@ import torchconform.cases
 Function = TypeVar("Function", bound=Callable[..., None])
 
 DTYPES = ("float32", "bfloat16", "float16")
-BUILT_IN_FOLDER = Path(torchconform.cases.__file__).parent.resolve()
+BUILT_IN_FOLDER = Path(torchconform.cases.__file__).resolve().parent
 
 
 @dataclass(frozen=True)

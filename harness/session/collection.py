@@ -1,5 +1,6 @@
 """Cells as pytest items. Each is judged by the engine, and its result travels in pytest's own report."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator
@@ -30,6 +31,11 @@ class Cells:
         # pytest captures the real stderr once collecting begins.
         self._stderr = os.dup(2)
         config.add_cleanup(lambda: os.close(self._stderr))
+        self._cleanup = contextlib.ExitStack()
+        config.add_cleanup(self.close)
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     @functools.cached_property
     def address(self) -> str:
@@ -37,7 +43,7 @@ class Cells:
         if shared := getattr(self.config, "workerinput", {}).get("engine"):
             return str(shared)
         service = Service(Engine(self.selection, Isolation.from_options(self.config.option), tell=self._tell))
-        self.config.add_cleanup(service.close)
+        self._cleanup.callback(service.close)
         return service.address
 
     @functools.cached_property

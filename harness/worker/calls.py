@@ -74,13 +74,13 @@ class Worker:
 
     def warm_up(self, mode: str) -> None:
         """Pay for imports and a first compile now, outside any trial's time."""
-        self._torch_state.restore()
         shortcuts.skip_guard_timing()
         if mode == "inductor":
             shortcuts.build_dtype_rules_once()
             if self._device == "cpu":
                 self._toolchain.install()
         warming.compile_a_product(mode, self._device)
+        self._torch_state.restore()
 
     def why_broken(self, mode: str) -> str:
         """Nothing, if the mode works."""
@@ -102,14 +102,14 @@ class Worker:
 
     def load_cases(self, path: Path) -> None:
         case_files.load_module(path)
+        self._torch_state.restore()
 
     def join_ranks(self, rank: int, ranks: int, store: Path) -> None:
         devices.join_process_group(rank, ranks, store, self._device)
 
     def run_trial(self, request: TrialRequest) -> tuple[Trial, bool]:
-        """Returns the record, and whether this process can run another trial."""
-        self._torch_state.restore(threads=request.case.settings.threads)
-        self._subject_state.restore()
+        """Returns the record, and whether this process is ready for another trial."""
+        torch.set_num_threads(request.case.settings.threads)
         if request.key.mode == "inductor":
             shortcuts.share_generated_code(request.generated_code)
         if request.before:
@@ -117,6 +117,10 @@ class Worker:
         trial = self._run(request)
         trial.alone = self._trials == 0 and not request.generated_code
         self._trials += 1
+        if request.is_last:
+            return trial, False
+        self._torch_state.restore()
+        self._subject_state.restore()
         # A trial's garbage can hold large tensors, and its finalizers must not run inside the next trial.
         gc.collect(0)
         return trial, devices.still_works(self._device)

@@ -29,7 +29,7 @@ def try_gpu() -> str:
         assert (ones @ ones).sum().item() == 512, "a product of matrices is wrong"
     except Exception as error:
         raise UsageError(
-            f"the device cuda does not work: {describe_error(error)}. --device cpu leaves it out"
+            f"the device cuda does not work: {describe_error(error)} (--device cpu leaves it out)"
         ) from error
     return name
 

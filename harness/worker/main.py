@@ -1,5 +1,6 @@
 """The loop of a worker process: receive a call, make it, and send back its result."""
 
+import contextlib
 import faulthandler
 import gc
 import math
@@ -40,7 +41,8 @@ class Loop:
         except (EOFError, ConnectionError):
             # The engine has gone without ending us.
             for group in [*self._children, 0]:
-                os.killpg(group, signal.SIGKILL)
+                with contextlib.suppress(OSError):
+                    os.killpg(group, signal.SIGKILL)
         except BaseException:
             traceback.print_exc()
         # Unloading torch takes longer than many trials.

@@ -5,6 +5,7 @@ runs alone, and could hide a fault that shows only on first use.
 """
 
 import operator
+import sys
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,11 @@ class ModuleState:
         owners = [owner for module in modules for owner in (module, *_classes_of(module))]
         self._attributes = [(owner, dict(vars(owner))) for owner in owners]
         values = {id(v): v for _, saved in self._attributes for name, v in saved.items() if not name.startswith("__")}
+        # What they have imported, such as one of PyTorch's registries, is not theirs to put back.
+        for other in {*sys.modules.values()} - {*modules} if modules else ():
+            if type(other) is ModuleType:
+                for value in list(vars(other).values()):
+                    values.pop(id(value), None)
         self._containers = [(v, v.copy()) for v in values.values() if issubclass(type(v), dict | list | set)]
         caches = [v for v in values.values() if type(v).__name__ == "_lru_cache_wrapper"]
         self._caches = [(cache, cache.cache_info().currsize) for cache in caches]

@@ -65,14 +65,14 @@ class TorchState:
         self._settings: dict[Any, dict[str, Any]] = {}
         self._module_count = 0
         self._guards: list[Any] = []
-        self._adopt_new_settings()
+        self.restore()
 
-    def restore(self, threads: int = 1) -> None:
+    def restore(self) -> None:
         self._leave_modes()
         for read, write, shipped in self._switches:
             if read() != shipped:
                 write(shipped)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(1)
         torch.set_flush_denormal(False)
         keep_full_precision()
         pinning.end_emulation()
