@@ -6,40 +6,38 @@ from contextlib import closing
 from pathlib import Path
 
 from torchconform.cli.explore import EAGER_BATCH, EAGER_EXAMPLES
-from torchconform.plan.options import DEFAULT_TIMEOUT, all_case_files
-from torchconform.plan.selection import DTYPES, Selection
-from torchconform.worker.process import prepare_process
+from torchconform.engine.engine import Engine
+from torchconform.explore.search import Search
+from torchconform.plan.catalog import DTYPES
+from torchconform.plan.options import Isolation, all_case_files
+from torchconform.plan.planning import Plan
+from torchconform.plan.selection import Selection
 
 TESTS = Path(__file__).parent.parent / "tests"
 
 
 def main() -> None:
-    prepare_process()
     with tempfile.TemporaryDirectory() as folder:
         sys.path += [folder, str(TESTS), str(TESTS / "planted")]
         from planted.faults import FAULTS
-
-        from torchconform.engine.runner import Runner
-        from torchconform.explore.search import Search
 
         for fault in FAULTS:
             fault.write(Path(folder))
         sound = sorted({f"{fault.base}:make" for fault in FAULTS})
         selection = Selection.of(subject=[*sound, *(fault.subject for fault in FAULTS)], device=["cpu"])
-        with closing(Runner(selection, DEFAULT_TIMEOUT)) as runner:
-            runner.prepare()
-            plan = runner.plan(all_case_files([]))
+        with closing(Engine(selection, Isolation())) as engine:
+            plan = Plan.of(selection, engine, all_case_files([])).cells.items()
 
             def by_matrix(subject: str, base: str, first: str) -> bool:
                 """Some cell of the default matrix fails, and does not without the fault."""
                 cells = sorted((pair for pair in plan if pair[0].subject == subject), key=lambda p: str(p[0]) != first)
                 return any(
-                    runner.judge(cell, case).failed and not runner.judge(cell._replace(subject=base), case).failed
+                    engine.judge(cell, case).failed and not engine.judge(cell._replace(subject=base), case).failed
                     for cell, case in cells
                 )
 
             def by_explore(subject: str) -> bool:
-                search = Search(runner, subject, "eager", "cpu", seed=0)
+                search = Search(engine, subject, "eager", "cpu", seed=0)
                 # Shrinking takes most of the time, and has no say in whether a fault is found.
                 search._shrink = lambda program, symptom: program
                 while search.tried < EAGER_EXAMPLES and not search.findings:

@@ -14,9 +14,11 @@ def every_backend_and_dtype(test):
 
 @common_utils.instantiate_parametrized_tests
 class Compiled(TestCase):
+    rows = 128
+
     def compare(self, function, backend, dtype, trains=False):
         x = torch.randn(8, 128, dtype=dtype, requires_grad=trains)
-        weight = to_nf4(torch.randn(128, 128, dtype=dtype))
+        weight = to_nf4(torch.randn(self.rows, 128, dtype=dtype))
         eager, compiled = function(x, weight), torch.compile(function, backend=backend, fullgraph=True)(x, weight)
         if trains:
             eager, compiled = (torch.autograd.grad(output.sum(), x) for output in (eager, compiled))

@@ -76,6 +76,20 @@ def wrapping_a_lack_of_memory(tensor):
         raise NotImplementedError("too large") from error
 
 
+def wrapping_a_typo(tensor):
+    try:
+        return tensor.hled
+    except Exception as error:
+        raise NotImplementedError("it failed") from error
+
+
+def after_a_lookup(tensor):
+    try:
+        return {}["handler"]
+    except KeyError as error:
+        raise NotImplementedError("no handler") from error
+
+
 def damaging(then):
     return lambda tensor: then((tensor.held if hasattr(tensor, "held") else tensor).zero_())
 
@@ -125,6 +139,9 @@ TABLE = {
         {"on_mul": damaging(lambda w: NotImplemented)},
         ("wrong", "damaged inputs"),
     ),
+    "a typo, called a refusal": ("call", {"on_mul": wrapping_a_typo}, ("error", "raised NotImplementedError")),
+    "a refusal after a lookup": ("call", {"on_mul": after_a_lookup}, REFUSED),
+    "the builder's typo, passed on": ("call", {"in_builder": wrapping_a_typo}, ("error", "raised NotImplementedError")),
     "the builder's raise": ("call", {"in_builder": raising(ValueError("odd"))}, DECLINED),
     "the builder's assert": ("call", {"in_builder": asserting}, DECLINED),
     "the builder's torch._check": ("call", {"in_builder": lambda t: torch._check(False)}, DECLINED),

@@ -174,3 +174,17 @@ def test_accept_writes_through_a_link_and_keeps_the_mode(tmp_path):
     assert accepted(tmp_path, [cell(BIAS, "pass")]) == target.read_text() != KNOWN
     assert (tmp_path / "known.toml").is_symlink()
     assert target.stat().st_mode & 0o777 == 0o640
+
+
+def test_accept_takes_a_reason_whose_last_line_looks_like_a_comment(tmp_path):
+    known = KNOWN.replace('"no transpose, see bug #12"', '"""Tracked in\n#12"""')
+    assert "Tracked in\n#12" in accepted(tmp_path, [cell("m:f/view.t/float32/cpu/eager", "pass")], known)
+
+
+def test_accept_keeps_the_releases_of_a_failure_that_has_changed(tmp_path):
+    text = accepted(tmp_path, [cell(BIAS, "error", "other words")])
+    assert is_unexpected(cell(BIAS, "error", "other words"), text, torch="2.14.0")
+
+
+def test_accept_takes_a_case_with_a_space_in_its_name(tmp_path):
+    assert "two words" in accepted(tmp_path, [cell("m:f/mine.it-two words/float32/cpu/eager", "wrong", "no")])

@@ -69,6 +69,8 @@ TABLE = [
     (rowwise("plain_when_small", "linear.plain", BUILD, f"{BUILD} if len(dense) > 128 else dense"), "unsupported", "plain tensor"),
     (rowwise("all_nan", "linear.plain", "contiguous(), scale\n", "contiguous(), scale * torch.nan\n"), "wrong", "no finite value"),
     (rowwise("all_zero", "linear.plain", "contiguous(), scale\n", "contiguous(), scale * 0\n"), "wrong", "only the value"),
+    (rowwise("no_grad_in_builder", "backward.input_grad", BUILD, f"    torch.set_grad_enabled(False)\n{BUILD}")._replace(also=("grad_input = grad @", "grad_input = 2 * grad @")), "wrong", "the gradient"),
+    (rowwise("unreadable", "view.flatten", "        if self.dim() == 1:\n            return", "        if self.dim() == 1:\n            raise NotImplementedError\n            return"), "error", "cannot be read back"),
     (rowwise("destroys", "write.copy_from_dense", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
     (rowwise("destroys_compiled", "write.copy_from_dense dynamo", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
     (rowwise("refuses_the_valid_call", "rejects.call-bias_size", APPLY, "    raise NotImplementedError"), "unsupported", "NotImplementedError"),

@@ -84,6 +84,8 @@ def test_a_signal_leaves_a_report_and_nothing_else(tmp_path, command, stop, stat
             env=os.environ | {"TMPDIR": temporary},
             stdout=subprocess.PIPE,
             start_new_session=True,
+            # A shell ignores Ctrl-C for the jobs that it runs in the background.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         ) as run,
     ):
         while not (tmp_path / "hanging").exists():

@@ -77,7 +77,8 @@ def test_forked(cell):
 """
 MODULES = {
     "meddles": MEDDLING,
-    "sets": "torch._dynamo.config.capture_scalar_outputs = True",
+    "sets": "import sys, types\nsys.modules['stub'] = types.SimpleNamespace()\n"
+    "torch._dynamo.config.capture_scalar_outputs = True",
     "parallel_op": "torch.set_num_threads(4)\nTABLE = torch.randn(2000, 2000).exp().sum()",
     "threads": """
 from concurrent.futures import ThreadPoolExecutor
@@ -172,6 +173,14 @@ def test_workers_are_forked_from_a_root_that_has_compiled(judge):
 def test_an_earlier_trial_does_not_hide_a_fault_of_first_use(judge):
     passes(judge(cell(FIRST_USE.subject, "linear.plain")))
     assert judge(FIRST_USE.cell).outcome == "wrong"
+
+
+def test_what_a_lazy_import_registers_is_not_taken_away(tmp_path):
+    fault = rowwise("lazy", "", APPLY, f"    import lazy_factor\n{APPLY} * FACTORS[-1]")
+    fault._replace(also=("aten = torch.ops.aten\n", "aten, FACTORS = torch.ops.aten, [1]\n")).write(tmp_path)
+    write(tmp_path / "lazy_factor.py", "import planted_lazy\nplanted_lazy.FACTORS.append(2)")
+    torchconform("run", f"--subject={fault.subject}", *ONE_CELL, "--case=linear.bias", "-n1", cwd=tmp_path)
+    assert list(outcomes(tmp_path).values()) == ["wrong", "wrong"]
 
 
 def test_a_subject_that_cannot_be_loaded_does_not_stop_the_others(tmp_path):

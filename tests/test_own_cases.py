@@ -10,6 +10,9 @@ from torchconform.reports.storage import load_results
 from torchconform.trial.case_files import cases_in
 
 CASES = """
+    import dataclasses
+
+    import helpers
     import pytest
     import torch
     import torch.nn.functional as F
@@ -61,6 +64,45 @@ CASES = """
         cell.subclass(128, 128)
         cell.assert_matches_dense(lambda x: x * 2, cell.dense(8))
 
+    def test_takes_only_its_shape(cell):
+        cell.assert_matches_dense(lambda x: x * 2, cell.dense(8, cell.subclass(128, 128).shape[1]))
+
+    def test_asserts_of_another_tensor(cell):
+        weight, x = cell.subclass(128, 128), cell.dense(8)
+        assert x.dim() == 1
+
+    def test_asserts_of_its_type(cell):
+        weight = cell.subclass(128, 128)
+        assert cell.is_twin or hasattr(weight, "codes")
+
+    def test_forgets_to_return(cell):
+        cell.assert_matches_dense(lambda w: [w * 2] and None, cell.subclass(128, 128))
+
+    def test_writes_and_returns_nothing(cell):
+        cell.assert_matches_dense(lambda w: [w.zero_()] and None, cell.subclass(128, 128))
+
+    def test_differs_inside_a_dataclass(cell):
+        result = cell.subclass(128, 128) * 1
+        result[64, 64] += not cell.is_twin
+        cell.assert_agrees(dataclasses.make_dataclass("Out", ["y"])(result), "it")
+
+    def test_compares_numbers(cell):
+        result = cell.subclass(128, 128).abs() * (1 if cell.is_twin else 1 + 1e-6)
+        cell.assert_agrees([result.sum().item(), result.numpy()], "it")
+
+    def test_checks_in_a_helper(cell):
+        helpers.verify(cell.subclass(128, 128))
+
+    def test_calls_a_helper_that_refuses(cell):
+        helpers.todo(cell.subclass(128, 128))
+
+    def test_asserts_while_compiled(cell):
+        def step(w):
+            assert w.dim() == 2
+            return w * 2
+
+        cell.compile(step, mode="max-autotune")(cell.subclass(128, 128))
+
     def test_compares_nan(cell):
         cell.assert_matches_dense(lambda w: w * torch.nan, cell.subclass(128, 128))
 
@@ -111,6 +153,17 @@ EXPECTED = {
     "loops_over_nothing/float32/cpu/eager": NOTHING,
     "leaves_the_subject_out/float32/cpu/eager": NOTHING,
     "leaves_the_subject_out/float32/cpu/dynamo": NOTHING,
+    "takes_only_its_shape/float32/cpu/eager": NOTHING,
+    "asserts_of_another_tensor/float32/cpu/eager": NOTHING,
+    "asserts_of_its_type/float32/cpu/eager": ("pass", ""),
+    "forgets_to_return/float32/cpu/eager": NOTHING,
+    "writes_and_returns_nothing/float32/cpu/eager": ("pass", ""),
+    "differs_inside_a_dataclass/float32/cpu/eager": ("wrong", "values of it"),
+    "compares_numbers/float32/cpu/eager": ("pass", ""),
+    "checks_in_a_helper/float32/cpu/eager": ("pass", ""),
+    "calls_a_helper_that_refuses/float32/cpu/eager": ("error", "broken case"),
+    "asserts_while_compiled/float32/cpu/dynamo": ("pass", ""),
+    "asserts_while_compiled/float32/cpu/inductor": ("pass", ""),
     "compares_nan/float32/cpu/eager": NOTHING,
     "stops_early/float32/cpu/eager": NOTHING,
     "refuses_for_the_subject/float32/cpu/eager": ("error", "broken case"),
@@ -126,7 +179,10 @@ PYTEST = ["-m", "pytest", "-p", "torchconform.plugin"]
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     file = write(tmp_path_factory.mktemp("own") / "mine.py", CASES)
-    with judging(file.parent, own_cases=[file], case=["mine"], mode=["eager", "dynamo"], device=["cpu"]) as judged:
+    write(file.with_name("helpers.py"), "def verify(w): assert w.dim() == 2\ndef todo(w): raise NotImplementedError")
+    with judging(
+        file.parent, own_cases=[file], case=["mine"], mode=["eager", "dynamo", "inductor"], device=["cpu"]
+    ) as judged:
         yield judged
 
 
@@ -156,6 +212,16 @@ def test_stacked_decorators_all_count(judge):
 def test_a_decorator_that_would_lose_cells_is_refused(decorate, says):
     with pytest.raises((TypeError, ValueError), match=says):
         decorate(lambda cell: None)
+
+
+def test_a_mistyped_mode_is_named(tmp_path):
+    text = "from torchconform import settings\n@settings(modes=['eagre'])\ndef test_it(cell): pass"
+    file = write(tmp_path / "mine.py", text)
+    with (
+        pytest.raises(UsageError, match="did you mean eager"),
+        judging(tmp_path, own_cases=[file], mode=["eager"], case=["mine"]),
+    ):
+        pass
 
 
 def test_a_class_of_cases_is_not_passed_over(tmp_path):

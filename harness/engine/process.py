@@ -144,7 +144,8 @@ class Process:
             answer = self.connection.recv()
         except (EOFError, OSError):
             output, status = self.last_words(), self.stop()
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+            how = f"was killed by {name}" if status < 0 else f"exited with status {status}"
             raise Died("crash", f"the process {how}", output) from None
         if isinstance(answer, UsageError):
             raise answer

@@ -47,6 +47,7 @@ class Search:
         self.tried = 0
         self.findings: dict[tuple[Symptom, str], CellResult] = {}
         self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._clean_refusals: set[str] = set()
         self._shrunk: Counter[Symptom] = Counter()
 
     def advance(self, count: int, dtypes: list[str]) -> None:
@@ -74,7 +75,8 @@ class Search:
     def _as_case(self, program: Program) -> Case:
         source = program.source()
         path = self._folder / f"program_{zlib.crc32(source.encode()):x}_{len(source)}.py"
-        path.write_text(source)
+        if not path.exists():
+            path.write_text(source)
         return Case("explore.program", path, "test_program", rule=RULE)
 
     def _symptom(self, program: Program) -> Symptom:
@@ -85,9 +87,11 @@ class Search:
     def _first_problem(self, program: Program, control: Control | None = None) -> Problem | None:
         cell, case = self.cell._replace(dtype=program.dtype), self._as_case(program)
         problems = self.engine.run_trial(cell, case, TrialKey("eager", control), False, rounds=1).problems
-        if problems and problems[0].check == "refusal" and not control:
+        # Watching is slow, so a refusal is taken to be clean once it has been seen to be.
+        if problems and problems[0].check == "refusal" and problems[0].message not in self._clean_refusals:
             watched = TrialKey("eager", None, Purpose.WATCH_REFUSAL)
             problems = self.engine.run_trial(cell, case, watched, False, rounds=1).problems
+            self._clean_refusals.update(problem.message for problem in problems if problem.check == "refusal")
         return next(iter(problems), None)
 
     def _without_refusals(self, program: Program) -> Program:

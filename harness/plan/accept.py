@@ -16,6 +16,8 @@ from torchconform.reports.format.results import CellResult
 from torchconform.reports.text import mask_numbers
 
 _MESSAGE_LENGTH = 100
+# A string, a comment or any other character. tomlkit has no public way to the comments inside an array.
+_TOKEN = re.compile(r'"{3}(?s:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"' r"|'{3}(?s:.*?)'{3,5}|'[^']*'|(?P<comment>#.*)|\S")
 
 
 def accept(path: Path, cells: list[CellResult], torch_version: str) -> list[Entry]:
@@ -29,13 +31,14 @@ def accept(path: Path, cells: list[CellResult], torch_version: str) -> list[Entr
         if not (outdated := [cell for cell in cells if cell.unexpected]):
             return entries
         preamble, *chunks = ENTRY_HEADER.split(text)
-        reasons: dict[str, str] = {}
+        replaced: dict[str, list[Entry]] = defaultdict(list)
         for index, entry in enumerate(entries):
             if gone := [str(cell.id) for cell in outdated if entry.lists(cell, torch_version)]:
                 chunks[index] = _edited(chunks[index], entry, gone, release_of(torch_version))
-                reasons = dict.fromkeys(gone, entry.reason) | reasons
+                for name in gone:
+                    replaced[name].append(entry)
         text = "".join([preamble, *chunks])
-        for addition in _new_entries([cell for cell in outdated if cell.failed], reasons):
+        for addition in _new_entries([cell for cell in outdated if cell.failed], replaced):
             text = f"{text.rstrip()}\n\n{_as_text(addition)}"
         entries = parse(text, path)
         has_bom = path.exists() and path.read_bytes().startswith(codecs.BOM_UTF8)
@@ -46,8 +49,9 @@ def accept(path: Path, cells: list[CellResult], torch_version: str) -> list[Entr
 def _edited(chunk: str, entry: Entry, gone: list[str], release: str) -> str:
     """The text of one entry, changed so that it no longer lists these cells on this release of torch."""
     # The comments that end the chunk introduce the next entry, so new keys must go above them.
-    end = re.search(r"(?m)(^[ \t]*(#.*)?(\n|\Z))*\Z", chunk)
-    body, closing = (chunk[: end.start()].rstrip("\n") + "\n", end[0]) if end else (chunk, "")
+    last = max(token.end() for token in _TOKEN.finditer(chunk) if not token["comment"])
+    rest_of_line, _, closing = chunk[last:].partition("\n")
+    body = f"{chunk[:last]}{rest_of_line}\n"
     document: Any = tomlkit.parse(body)
     table = document["known"][0]
     remaining = [pattern for pattern in entry.cells if pattern not in gone]
@@ -82,9 +86,7 @@ def _leave_out(table: Any, gone: list[str], remaining: list[str]) -> None:
 
 
 def _comments(text: str) -> Counter[str]:
-    # tomlkit has no public way to the comments inside an array.
-    strings = r'"""(?s:.*?)"""' r"|'''(?s:.*?)'''" r'|"(?:\\.|[^"\\])*"' r"|'[^']*'"
-    return Counter(match[1] for match in re.finditer(rf"{strings}|(#.*)", text) if match[1])
+    return Counter(token["comment"] for token in _TOKEN.finditer(text) if token["comment"])
 
 
 def _array(items: list[str]) -> Any:
@@ -97,16 +99,19 @@ def _as_text(entry: dict[str, Any]) -> str:
     return f"[[known]]\n{tomlkit.dumps(entry)}"
 
 
-def _new_entries(failures: list[CellResult], reasons: dict[str, str]) -> list[dict[str, Any]]:
-    """`reasons` holds what the file said of the cells that were listed with another failure."""
+def _new_entries(failures: list[CellResult], replaced: dict[str, list[Entry]]) -> list[dict[str, Any]]:
+    """A cell that was listed with another failure keeps the reason and the releases of the entries in `replaced`."""
     groups = defaultdict(list)
     for cell in failures:
         # Numbers change with the machine. The words say what kind of failure it is.
         masked = mask_numbers(" ".join(cell.message.partition("\n")[0].split()), "*")
         lines = textwrap.wrap(masked, _MESSAGE_LENGTH, break_long_words=False, break_on_hyphens=False)
-        reason = reasons.get(str(cell.id)) or cell.cause or cell.rule or "accepted"
-        groups[cell.subject, reason, cell.outcome, "".join(lines[:1])].append(str(cell.id))
+        earlier = replaced.get(str(cell.id), [])
+        reason = "; ".join(dict.fromkeys(entry.reason for entry in earlier)) or cell.cause or cell.rule or "accepted"
+        releases = str(earlier[0].torch) if earlier else ""
+        groups[cell.subject, reason, cell.outcome, "".join(lines[:1]), releases].append(str(cell.id))
     return [
         {"cells": _array(sorted(names)), "outcome": outcome, "message": message, "reason": reason}
-        for (_, reason, outcome, message), names in sorted(groups.items())
+        | ({"torch": releases} if releases else {})
+        for (_, reason, outcome, message, releases), names in sorted(groups.items())
     ]

@@ -106,7 +106,7 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
         raise UsageError(f"{where}: outcome {table['outcome']!r} is not one of {', '.join(FAILURES)}")
     cells, exceptions = (_as_list(table.get(key, [])) for key in ("cells", "except"))
     for pattern in cells + exceptions:
-        if pattern != "".join(pattern.split()) or not (pattern.count("/") == 4 or "*" in pattern):
+        if re.search(r"(^|[/*,])\s|\s($|[/*])", pattern) or not (pattern.count("/") == 4 or "*" in pattern):
             raise UsageError(f"{where}: {pattern!r} matches no subject/case/dtype/device/mode; * matches any text")
     try:
         versions = SpecifierSet(table.get("torch", ""))

@@ -1,6 +1,7 @@
 """The options of a run, shared by `torchconform run` and the pytest plugin."""
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +84,8 @@ def check_run_options(options: Any) -> str:
     """Returns the text of the known failures."""
     if options.accept and not options.expect:
         raise UsageError("--accept needs --expect FILE, the file to update")
+    if options.accept and os.path.exists(options.expect) and not os.access(options.expect, os.W_OK):
+        raise UsageError(f"--accept cannot update {options.expect}, which is read-only")
     check_folder(options.report, RESULTS_FILE, PAGE_FILE)
     text = expectations.read_text(options.expect, may_be_new=options.accept) if options.expect else ""
     expectations.parse(text, options.expect)

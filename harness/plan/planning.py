@@ -47,6 +47,8 @@ class Plan:
         if not self._selection.may_want(file):
             return {}
         offer, cases = self._source.offer(), self._source.cases(file, only)
+        for case in cases:
+            _check_modes(case, self._selection.modes)
         added = {cell: case for case in cases for cell in self._selection.cells_of(case, offer)}
         self._cases.update(dict.fromkeys(cases))
         self.cells.update(added)
@@ -89,3 +91,10 @@ class Plan:
         # Neighbours cost about the same, so dealing them out in turn makes even shards.
         index, count = map(int, (self._selection.shard or "1/1").split("/"))
         return self.in_order()[index - 1 :: count]
+
+
+def _check_modes(case: Case, selected: tuple[str, ...]) -> None:
+    """A mistyped mode would leave the case without cells. Any other name may be a backend that is not chosen now."""
+    for mode in set(case.settings.modes) - {*STAGES, *selected}:
+        if near := difflib.get_close_matches(mode.lower(), STAGES, n=1, cutoff=0.8):
+            raise UsageError(f"{case.name} asks for the mode {mode!r}: did you mean {near[0]}?")

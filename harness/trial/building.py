@@ -1,5 +1,7 @@
 """Building the subject for a case, and reading it back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest import SkipTest
 
 import torch
@@ -13,7 +15,12 @@ from torchconform.trial.exceptions import Declined, Owners, RuledOut, is_deliber
 def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
     """The values of a plain tensor or of the subject, as a fresh plain tensor."""
     with torch.no_grad():
-        values = tensor if is_plain(tensor) else subject.read(tensor)
+        try:
+            values = tensor if is_plain(tensor) else subject.read(tensor)
+        except NotImplementedError as error:
+            # No op of the case's was refused, and what the last one gave cannot be checked.
+            what = f"a {type(tensor).__name__} of shape {list(tensor.shape)}"
+            raise RuntimeError(f"{what} cannot be read back: {error}") from error
         assert is_plain(values), f"reading the value back gave a {type(values).__name__}"
         return values.detach().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
 
@@ -26,14 +33,13 @@ def build(subject: Subject, source: torch.Tensor, owners: Owners) -> torch.Tenso
         raise RuledOut(f"the subject does not take the shape {list(source.shape)}")
     before = source.detach().clone()
     try:
-        tensor = subject.build(source)
+        with _global_state_kept():
+            tensor = subject.build(source)
     except Exception as error:
         if not is_deliberate(error, owners):
             raise
         assert is_same(source, before), "the builder declined its source, but changed it first"
         raise Declined(f"it declines this input: {type(error).__name__}: {error}") from error
-    finally:
-        keep_full_precision()
     assert isinstance(tensor, torch.Tensor), f"the builder returned a {type(tensor).__name__}"
     for name in ("shape", "dtype", "device"):
         given, got = getattr(source, name), getattr(tensor, name)
@@ -44,8 +50,21 @@ def build(subject: Subject, source: torch.Tensor, owners: Owners) -> torch.Tenso
     return tensor
 
 
+@contextmanager
+def _global_state_kept() -> Iterator[None]:
+    """A builder that turned gradients off, or a module that it imports, would do so for the twin as well."""
+    dtype, in_inference_mode = torch.get_default_dtype(), torch.is_inference_mode_enabled()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        keep_full_precision()
+    assert torch.is_inference_mode_enabled() == in_inference_mode, "the builder enters inference mode, and stays in it"
+
+
 def keep_full_precision() -> None:
-    """Some builders turn TF32 on, whose products err by far more than float32's tolerance."""
+    """Some libraries turn TF32 on, whose products err by far more than float32's tolerance."""
     torch.set_float32_matmul_precision("highest")
     torch._C._set_cudnn_allow_tf32(False)
 

@@ -1,4 +1,4 @@
-"""Importing a file of cases, and noticing when one of its assertions is reached."""
+"""Importing a file of cases, and finding the cases in it."""
 
 import ast
 import functools
@@ -11,67 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from torchconform.plan.catalog import Case, Settings, topic_of
 from torchconform.reports.errors import UsageError
+from torchconform.trial.assertions import NoteStatements, Reached
 
 MODULE_PREFIX = "torchconform_topic_"
-
-
-class Assertions:
-    """Counts the assertions that cases have reached in this process."""
-
-    reached = 0
-
-    @staticmethod
-    def count() -> None:
-        # Dynamo would guard on the count, and compile again each time that it changes.
-        if not torch.compiler.is_compiling():
-            Assertions.reached += 1
-
-
-class _CountAssertions(ast.NodeTransformer):
-    """Puts a call of `Assertions.count` before each statement that checks something."""
-
-    def visit(self, node: ast.AST) -> Any:
-        self.generic_visit(node)
-        if isinstance(node, ast.stmt) and _checks_something(node):
-            return [
-                ast.copy_location(ast.Expr(ast.Call(ast.Name("__count_assertion__", ast.Load()), [], [])), node),
-                node,
-            ]
-        return node
-
-
-def _checks_something(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.Assert(test):
-            return any(isinstance(part, ast.Name) for part in ast.walk(test))
-        case ast.Expr(ast.Call(function)):
-            # The cell keeps its own record of what these two really compared.
-            return _name(function).startswith("assert") and _name(function) not in (
-                "assert_agrees",
-                "assert_matches_dense",
-            )
-        case ast.With(items):
-            return any(_name(getattr(item.context_expr, "func", None)) == "raises" for item in items)
-        case ast.If() | ast.Try():
-            return any(map(_fails, [*statement.body, *statement.orelse]))
-    return False
-
-
-def _fails(statement: ast.stmt) -> bool:
-    match statement:
-        case ast.Raise(raised):
-            return _name(getattr(raised, "func", raised)) == "AssertionError"
-        case ast.Expr(ast.Call(function)):
-            return _name(function) == "fail"
-    return False
-
-
-def _name(node: ast.expr | None) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 @functools.cache
@@ -81,9 +25,9 @@ def load_module(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    vars(module)["__count_assertion__"] = Assertions.count
+    vars(module)["__reached__"] = Reached.note
     try:
-        tree = _CountAssertions().visit(ast.parse(path.read_bytes(), path))
+        tree = NoteStatements().visit(ast.parse(path.read_bytes(), path))
         exec(compile(ast.fix_missing_locations(tree), path, "exec"), vars(module))
     except BaseException as error:  # pytest.importorskip and sys.exit raise no Exception.
         raise UsageError(f"cannot import the cases in {path}: {type(error).__name__}: {error}") from error
@@ -104,6 +48,8 @@ def cases_in(path: Path, only: str = "") -> list[Case]:
             continue
         if name.startswith("Test") and inspect.isclass(member) and member.__module__.startswith(MODULE_PREFIX):
             raise UsageError(f"{name} in {path} would never run: a case is a function test_NAME(cell), not a method")
+        if name.startswith("test_") and isinstance(member, functools.partial):
+            raise UsageError(f"{name} in {path} would never run: a case is a function, and @each gives it variants")
         if name.startswith("test_") and inspect.isfunction(member):
             cases += _cases_of(member, name, path)
     return cases

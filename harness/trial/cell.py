@@ -55,7 +55,9 @@ class Cell:
         self.built: list[Built] = []
         self.seen: list[list[Any]] = []
         self.differences: dict[int, Difference] = {}
-        self.got_subject = self.compared = False
+        self.got_subject = False
+        # The kinds of thing that were compared and could have differed: "tensors", and "others" such as shapes.
+        self.compared: set[str] = set()
         self._setting, self._twin, self._compiler = setting, twin, compiler
         self._unused = list(twin.built) if twin else []
         self._seeds = itertools.count(setting.seed)
@@ -101,6 +103,8 @@ class Cell:
                 values = building.read(self.subject, tensor)
                 building.assert_informative(values, original)
                 self.built.append(Built(original, tensor, values))
+                # A rule may be about what building does to a tensor of the case's.
+                self.watch.looked |= any(source is given for given in self._inputs)
                 self.watch.add(stand_in := values.clone())
                 return stand_in
             # A builder may round at random. The case then gets the very tensor that the twin was read from.
@@ -108,7 +112,7 @@ class Cell:
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a plain tensor or of the subject, as a fresh plain tensor."""
-        self.watch.note_use(tensor)
+        self.watch.note_read(tensor)
         with self.watch.paused():
             return building.read(self.subject, tensor)
 
@@ -124,10 +128,11 @@ class Cell:
 
         The keywords are those of `assert_agrees`. Returns the result.
         """
+        versions = self._versions()
         result = self.run(function, *arguments)
         self.assert_agrees(result, "the result", **tolerance)
-        # A function without a result is there for what it does to its inputs.
-        self.compared = self.compared or result is None
+        if result is None and self._versions() != versions:
+            self.compared.add("tensors")  # It is there for what it writes to its inputs.
         with self.watch.paused():
             inputs = list(self._inputs)
             outputs = [part for part in tree_leaves(result) if isinstance(part, torch.Tensor) and part.requires_grad]
@@ -150,9 +155,11 @@ class Cell:
             through: A coarser dtype that the values went through.
             depth: How many products of matrices they went through, each of which rounds.
         """
-        self.watch.note_use(value)
+        self.watch.note_read(value)
         parts = self._compare(value, what, exact, through, depth)
-        self.compared = self.compared or (not self.is_twin and any(map(_can_differ, parts)))
+        with self.watch.paused():
+            for part in filter(_can_differ, parts if self.is_twin else ()):
+                self.compared.add("tensors" if isinstance(part, Snapshot) else "others")
 
     def _compare(
         self, value: Any, what: str, exact: bool = False, through: torch.dtype | None = None, depth: float = 1
@@ -166,6 +173,10 @@ class Cell:
             if found := difference(parts, self._twin.seen[step], what, *tolerances):
                 self.differences[step] = found
         return parts
+
+    def _versions(self) -> list[int]:
+        with self.watch.paused():
+            return [tensor._version for tensor in self._inputs if self.is_twin and not tensor.is_inference()]
 
     def _built_by_twin(self, source: torch.Tensor) -> Built | None:
         for index, earlier in enumerate(self._unused):
@@ -183,4 +194,4 @@ def _can_differ(part: Any) -> bool:
     """NaN agrees with NaN, and None with None, whatever the subject did."""
     if isinstance(part, Snapshot):
         return part.values is None or not part.values.numel() or not part.values.isnan().all()
-    return part is not None and part == part
+    return part is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,15 @@ def snapshots(value: Any, read: Callable[[torch.Tensor], torch.Tensor | None]) -
         metadata = {"shape": list(t.shape), "dtype": t.dtype, "device": t.device.type, "requires_grad": t.requires_grad}
         return Snapshot(metadata, None if t.is_meta else read(t), not is_plain(t))
 
-    return [snapshot(part) if isinstance(part, torch.Tensor) else part for part in tree_leaves(value)]
+    parts: list[Any] = []
+    for part in tree_leaves(value):
+        if is_dataclass(part) and not isinstance(part, type):
+            parts += snapshots([getattr(part, field.name) for field in fields(part)], read)
+        elif isinstance(part, float) or type(part).__module__ == "numpy":
+            parts.append(snapshot(torch.tensor(part, dtype=torch.float64)))
+        else:
+            parts.append(snapshot(part) if isinstance(part, torch.Tensor) else part)
+    return parts
 
 
 def difference(
@@ -57,6 +66,8 @@ def difference(
     for part, twin in zip(ours, theirs, strict=True):
         if not (isinstance(part, Snapshot) and isinstance(twin, Snapshot)):
             part, twin = ("a tensor" if isinstance(side, Snapshot) else repr(side) for side in (part, twin))
+            if "tensor(" in twin:
+                raise TypeError(f"{what} holds tensors in an object that cannot be looked into: pass the tensors")
             if part != twin:
                 return Difference(what, f"{what} is {part}, and the dense twin's is {twin}")
             continue

@@ -21,26 +21,33 @@ class StandInWatch(TorchFunctionMode):
         super().__init__()
         # By storage, since a parameter is made without a call that shows here. Holding a storage keeps its id.
         self._stand_ins: dict[int, torch.UntypedStorage] = {}
-        self.used = self.computed = False
+        # The twin looked at one of them, if only at its shape; read its values; ran an op on it.
+        self.looked = self.read = self.computed = False
 
     def add(self, stand_in: torch.Tensor) -> None:
         self._stand_ins[id(stand_in.untyped_storage())] = stand_in.untyped_storage()
 
-    def note_use(self, value: Any) -> None:
-        if self._stand_ins and not self.used:
+    @property
+    def used_values(self) -> bool:
+        return self.read or self.computed
+
+    def note_read(self, value: Any) -> None:
+        if self._stand_ins and not self.read:
             with self.paused():
-                self.used = any(map(self._is_stand_in, tree_leaves(value)))
+                self.read = any(map(self._is_stand_in, tree_leaves(value)))
 
     def _is_stand_in(self, part: Any) -> bool:
         return is_plain(part) and torch._C._has_storage(part) and id(part.untyped_storage()) in self._stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [] if self.computed else list(filter(self._is_stand_in, tree_leaves((args, kwargs))))
+        self.looked = self.looked or bool(given)
         result = func(*args, **(kwargs or {}))
-        if not self.computed and (given := list(filter(self._is_stand_in, tree_leaves((args, kwargs))))):
+        if given:
             name = getattr(func, "__name__", "")
             writes = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
             made = [part for part in tree_leaves(result) if isinstance(part, torch.Tensor) and part is not given[0]]
-            self.used, self.computed = True, writes or bool(made)
+            self.computed = writes or bool(made)
         return result
 
     @contextmanager

@@ -49,16 +49,25 @@ class Owners:
     """Tells whose code a frame runs."""
 
     def __init__(self, builder: object) -> None:
-        modules = [getattr(builder, "__module__", None) or "", *(cls.__module__ for cls in tensor_subclasses())]
-        self._packages = {name.partition(".")[0] for name in modules} - {"torch", "torchconform", "functools"}
-        self._packages.add("torchconform.nf4")
+        self._packages = {"torchconform.nf4"}
         self.types: set[type] = set()
+        self._add_packages([getattr(builder, "__module__", None) or ""])
+        self.find_subclasses()
+
+    def find_subclasses(self) -> None:
+        """Call this again after a build, which may have imported the subject's library."""
+        self._add_packages(cls.__module__ for cls in tensor_subclasses())
 
     def add(self, built: type) -> None:
         """Note a type that the subject has built. It may be one of PyTorch's own subclasses."""
-        self.types.add(built)
-        if built.__module__.startswith("torch.") and built is not torch.nn.Parameter:
-            self._packages.add(built.__module__.rpartition(".")[0])
+        if built not in self.types:
+            self.types.add(built)
+            self.find_subclasses()
+            if built.__module__.startswith("torch.") and built is not torch.nn.Parameter:
+                self._packages.add(built.__module__.rpartition(".")[0])
+
+    def _add_packages(self, modules: Iterable[str]) -> None:
+        self._packages |= {name.partition(".")[0] for name in modules} - {"torch", "torchconform", "functools"}
 
     def __call__(self, frame: FrameType) -> Owner:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
@@ -72,8 +81,11 @@ class Owners:
         if top in ("torch", "functorch", "thunder") or file.startswith("<") or "torchinductor" in file:
             return Owner.TORCH
         # What is not installed is the user's own, such as a helper module beside the subject.
-        installed = "site-packages" in file or "dist-packages" in file or top in sys.stdlib_module_names
-        return Owner.OTHER if installed else Owner.SUBJECT
+        return Owner.OTHER if is_installed(top, file) else Owner.SUBJECT
+
+
+def is_installed(package: str, file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file or package in sys.stdlib_module_names
 
 
 def tensor_subclasses(base: type[torch.Tensor] = torch.Tensor) -> Iterator[type]:
@@ -92,8 +104,9 @@ def is_deliberate(error: BaseException, owners: Owners) -> bool:
         and _name(entries[-1]).startswith(("_check", "_assert"))
     ):
         entries.pop()
-    if not entries or _ran_out_of_memory(error):
+    if not entries or _ran_out_of_memory(error) or _hides_a_crash(error):
         return False
+    owners.find_subclasses()
     return owners(entries[-1].tb_frame) is Owner.SUBJECT and _is_raise(_entries(error)[-1])
 
 
@@ -171,6 +184,14 @@ def _unwrapped(error: BaseException) -> BaseException:
     ):
         error = inner
     return error
+
+
+def _hides_a_crash(error: BaseException) -> bool:
+    """Whether it only passes on a mistake in the code, as after `except Exception as error`."""
+    cause = error.__cause__
+    if isinstance(cause, AttributeError | TypeError) and (entries := _entries(cause)) and not _is_raise(entries[-1]):
+        return not UNANSWERED.search(str(cause))
+    return any(isinstance(link, NameError | RecursionError) for link in _chain(cause or error.__context__))
 
 
 def _ran_out_of_memory(error: BaseException) -> bool:

@@ -19,7 +19,7 @@ from torchconform.plan.catalog import DTYPES
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
 from torchconform.subjects import BUILT_IN, Subject, dequantize
-from torchconform.trial.exceptions import tensor_subclasses
+from torchconform.trial.exceptions import is_installed, tensor_subclasses
 
 # The shape of an ordinary case's weight. Block quantizers take it, and it is not square.
 _SHAPE = (256, 128)
@@ -49,7 +49,7 @@ def load_subject(name: str) -> Subject:
 
 
 def import_subject(name: str) -> list[ModuleType]:
-    """Returns the modules that are the subject's own: those of its package, and of any that has a tensor subclass."""
+    """Returns the modules that are the subject's own: those of a package with a tensor subclass, and the user's."""
     earlier = set(sys.modules)
     subject = load_subject(name)
     if name in BUILT_IN:
@@ -58,11 +58,15 @@ def import_subject(name: str) -> list[ModuleType]:
             subject.build(torch.ones(_SHAPE))
     homes = [name.partition(":")[0], *(cls.__module__ for cls in tensor_subclasses())]
     packages = {home.partition(".")[0] for home in homes} - {"torch"}
-    return [
-        module
-        for key, module in sys.modules.items()
-        if key not in earlier and key.partition(".")[0] in packages and module
-    ]
+    imported = {key: module for key, module in sys.modules.items() if key not in earlier and type(module) is ModuleType}
+    return [module for key, module in imported.items() if key.partition(".")[0] in packages or is_users_module(module)]
+
+
+def is_users_module(module: object) -> bool:
+    if type(module) is not ModuleType or not (file := vars(module).get("__file__")):
+        return False
+    top = module.__name__.partition(".")[0]
+    return top not in ("torch", "torchconform") and not is_installed(top, file)
 
 
 @contextlib.contextmanager

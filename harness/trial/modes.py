@@ -17,8 +17,8 @@ class Compiler:
         self._graphs = 0
         backend = torch._dynamo.lookup_backend("eager" if mode == "dynamo" else mode)
 
-        def counting(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-            compiled = backend(graph, inputs)
+        def counting(graph: torch.fx.GraphModule, inputs: list[torch.Tensor], **options: Any) -> Any:
+            compiled = backend(graph, inputs, **_options_for(mode, options))
             # Only now, since Dynamo can be told to swallow the backend's exception and run uncompiled.
             self._graphs += 1
             return compiled
@@ -32,6 +32,14 @@ class Compiler:
     def __call__(self, function: Any, **options: Any) -> Any:
         self.regions += 1
         return torch.compile(function, backend=self._backend, **options)
+
+
+def _options_for(mode: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile` passes its `mode` and `options` to a backend that is a function. They are Inductor's settings."""
+    if mode == "inductor" and given:
+        own = {name.replace("-", "_"): value for name, value in given.get("options", {}).items()}
+        return {"config_patches": torch._inductor.list_mode_options(given.get("mode", "default")) | own}
+    return given if isinstance(mode, str) and mode not in STAGES else {}
 
 
 class Thunder(Compiler):

@@ -1,6 +1,7 @@
 """Running a case again with the subject's own code traced, to see whether its refusal is a clean one."""
 
 import contextlib
+import dis
 import sys
 from dataclasses import replace
 from types import FrameType
@@ -37,7 +38,7 @@ class _Watch:
         self._entry: FrameType | None = None
         # The tensors of the last such call, each with the values that it had before.
         self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._returned_not_implemented = self._is_raising = self._damaged = False
+        self._returned_not_implemented = self._damaged = False
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._attempt.owners(frame) is not Owner.SUBJECT:
@@ -52,12 +53,11 @@ class _Watch:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception":
-            self._is_raising = True
             self._returned_not_implemented &= bool(UNANSWERED.search(str(argument[1])))
         elif event == "return":
             self._returned_not_implemented |= argument is NotImplemented
             if frame is self._entry:
-                self._leave(gave_up=argument is NotImplemented or (argument is None and self._is_raising))
+                self._leave(gave_up=argument is NotImplemented or _is_unwinding(frame))
         return self._on_event
 
     def _leave(self, gave_up: bool) -> None:
@@ -66,7 +66,7 @@ class _Watch:
             self._damaged |= any(values is None or not building.is_same(values, before) for values, before in now)
         else:
             self._returned_not_implemented = False
-        self._entry, self._inputs, self._is_raising = None, [], False
+        self._entry, self._inputs = None, []
 
     def _read(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """None for a tensor that has no values yet, or no longer: half built, fake, or freed by FSDP."""
@@ -84,6 +84,11 @@ class _Watch:
             cause = "a refused call changes its inputs"
             return replace(problem, outcome="wrong", check="damaged inputs", message=message, cause=cause)
         return problem
+
+
+def _is_unwinding(frame: FrameType) -> bool:
+    """To a tracer, an exception that leaves a frame looks like a return of None."""
+    return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN", "YIELD", "RESUME"))
 
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

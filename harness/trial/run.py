@@ -11,7 +11,8 @@ import torch
 from torchconform.plan.catalog import Case
 from torchconform.subjects import Subject
 from torchconform.trial import pinning
-from torchconform.trial.case_files import Assertions, function_of
+from torchconform.trial.assertions import Reached
+from torchconform.trial.case_files import function_of
 from torchconform.trial.cell import Built, Cell, Setting
 from torchconform.trial.compare import sketch
 from torchconform.trial.exceptions import Owners, problem_from
@@ -66,16 +67,20 @@ class Attempt:
         setting = Setting(self.subject, getattr(torch, self.dtype), self.device, seed, self.folder, self.owners)
         cell = twin = Cell(setting)
         try:
+            Reached.kinds.clear()
             with twin.watch if round == 0 else contextlib.nullcontext():
                 function(twin)
-            cell, assertions = Cell(setting, twin, self.compiler), Assertions.reached
+            # An assertion inside a compiled function cannot be noted, so there the twin's stand for it.
+            if not self.compiler:
+                Reached.kinds.clear()
+            cell = Cell(setting, twin, self.compiler)
             function(cell)
         except BaseException as error:  # pytest.skip, pytest.raises and sys.exit raise no Exception.
             trial.finished = False
             ending = [replace(classify(error), step=len(cell.seen), in_twin=cell.is_twin)]
         else:
             trial.computed = trial.computed or twin.watch.computed
-            ending = _lack_of_evidence(cell, twin, Assertions.reached > assertions) if round == 0 else []
+            ending = _lack_of_evidence(cell, twin) if round == 0 else []
         self.built += twin.built
         return _differences(cell) + ending
 
@@ -94,17 +99,21 @@ def _differences(cell: Cell) -> list[Problem]:
     ]
 
 
-def _lack_of_evidence(cell: Cell, twin: Cell, asserted: bool) -> list[Problem]:
+def _lack_of_evidence(cell: Cell, twin: Cell) -> list[Problem]:
+    watch, asserted = twin.watch, "assertion" in Reached.kinds
+    looked = watch.looked or watch.used_values or "inspection" in Reached.kinds
     if not cell.got_subject:
         reason = "it never built the subject"
     elif len(cell.seen) != len(twin.seen) and not cell.differences:
         reason = f"it made {len(cell.seen)} comparisons on the subject, and {len(twin.seen)} as its own twin"
-    elif asserted or cell.differences or (cell.compared and twin.watch.used):
+    elif cell.differences or ("tensors" in twin.compared and watch.used_values):
         return []
-    elif cell.compared:
-        reason = "the subject took no part in what it compared"
+    elif asserted or twin.compared:
+        if looked and (asserted or "others" in twin.compared):
+            return []
+        reason = "the subject took no part in what it checked"
     elif cell.seen:
         reason = "all that it compared was None or NaN"
     else:
-        reason = "it reached no assert, and called no function named assert_*"
+        reason = "it reached no assert, and compared nothing with the dense twin"
     return [Problem("error", "checked nothing", f"the case checked nothing: {reason}")]

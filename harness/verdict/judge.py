@@ -66,6 +66,9 @@ def _assess(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[Pr
         return problem, ""
     if problem.outcome == "not_run" or (problem.outcome == "unsupported" and problem.check != "refusal"):
         return problem, ""
+    if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):
+        message = f"the case is broken, since it fails for plain tensors too: {problem.message}"
+        return replace(problem, outcome="error", check="broken case", message=message, cause=case.name), "eager"
     if problem.outcome in ("unsupported", "error") or problem.check in COMPILER_CHECKS:
         # The compiler passes an exception on in many forms, a break among them. Eager mode shows what it is.
         for eager in _problems("eager", case, trials):
@@ -78,9 +81,6 @@ def _assess(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[Pr
             message = f"it works in eager mode, and is refused under compile: {problem.message}"
             return replace(problem, outcome="error", message=message), _first_stage(problem, mode, case, trials)
     stage = _first_stage(problem, mode, case, trials)
-    if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):
-        message = f"the case is broken, since it fails for plain tensors too: {problem.message}"
-        return replace(problem, outcome="error", check="broken case", message=message, cause=case.name), stage
     # A limit of a later stage does not excuse what already fails before it.
     stages = dict.fromkeys([stage] if stage == "eager" else [stage, mode])
     if all(alike := [control_that_fails_alike(problem, each, case.settings, trials) for each in stages]) and alike[-1]:

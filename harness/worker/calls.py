@@ -3,6 +3,7 @@
 import gc
 import importlib
 import platform
+import sys
 from pathlib import Path
 
 import torch
@@ -114,13 +115,18 @@ class Worker:
             shortcuts.share_generated_code(request.generated_code)
         if request.before:
             request.before()
+        known_modules = len(sys.modules)
         trial = self._run(request)
         trial.alone = self._trials == 0 and not request.generated_code
         self._trials += 1
         if request.is_last:
             return trial, False
         self._torch_state.restore()
-        self._subject_state.restore()
+        changed = self._subject_state.restore()
+        # An import cannot be undone: the module would not register its handlers again, or be fresh again.
+        imported = list(sys.modules.values())[known_modules:]
+        if imported and (changed or any(map(loading.is_users_module, imported))):
+            return trial, False
         # A trial's garbage can hold large tensors, and its finalizers must not run inside the next trial.
         gc.collect(0)
         return trial, devices.still_works(self._device)

@@ -21,25 +21,30 @@ class ModuleState:
         self._attributes = [(owner, dict(vars(owner))) for owner in owners]
         values = {id(v): v for _, saved in self._attributes for name, v in saved.items() if not name.startswith("__")}
         # What they have imported, such as one of PyTorch's registries, is not theirs to put back.
-        for other in {*sys.modules.values()} - {*modules} if modules else ():
-            if type(other) is ModuleType:
+        own = set(map(id, modules))
+        for other in list(sys.modules.values()) if modules else ():
+            if type(other) is ModuleType and id(other) not in own:
                 for value in list(vars(other).values()):
                     values.pop(id(value), None)
         self._containers = [(v, v.copy()) for v in values.values() if issubclass(type(v), dict | list | set)]
         caches = [v for v in values.values() if type(v).__name__ == "_lru_cache_wrapper"]
         self._caches = [(cache, cache.cache_info().currsize) for cache in caches]
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns whether a global, an attribute or a container had changed."""
+        changed = False
         for owner, saved in self._attributes:
             if not _is_unchanged(vars(owner), saved):
-                _restore_attributes(owner, saved)
+                changed |= _restore_attributes(owner, saved)
         for container, saved in self._containers:
             if not _is_unchanged(container, saved):
+                changed = True
                 container.clear()
                 container.extend(saved) if isinstance(container, list) else container.update(saved)
         for cache, size in self._caches:
             if cache.cache_info().currsize > size:
                 cache.cache_clear()
+        return changed
 
 
 def _classes_of(module: ModuleType) -> Iterator[type]:
@@ -53,7 +58,8 @@ def _is_unchanged(now: Any, saved: Any) -> bool:
     return len(now) == len(saved) and all(map(operator.is_, now, saved))
 
 
-def _restore_attributes(owner: Any, saved: dict[str, Any]) -> None:
+def _restore_attributes(owner: Any, saved: dict[str, Any]) -> bool:
+    changed = False
     for name in {*vars(owner), *saved}:
         now = vars(owner).get(name, _ABSENT)
         if now is saved.get(name, _ABSENT):
@@ -62,7 +68,7 @@ def _restore_attributes(owner: Any, saved: dict[str, Any]) -> None:
         if name.startswith("__") or issubclass(type(now), ModuleType):
             saved.pop(name, None)
             saved.update({} if now is _ABSENT else {name: now})
-        elif name in saved:
-            setattr(owner, name, saved[name])
         else:
-            delattr(owner, name)
+            setattr(owner, name, saved[name]) if name in saved else delattr(owner, name)
+            changed = True
+    return changed

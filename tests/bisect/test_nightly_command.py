@@ -26,7 +26,7 @@ CASES = """
         return type(cell.subclass(256, 128)).__name__ == "Tiny" and "0302" in torch.__version__
 
     def test_steady(cell):
-        on_the_second_night(cell)
+        assert cell.subclass(256, 128).dim() == 2
 
     def test_regresses(cell):
         assert not on_the_second_night(cell)
@@ -36,6 +36,7 @@ CASES = """
         if on_the_second_night(cell) and not marker.exists():
             marker.touch()
             raise RuntimeError("only once")
+        test_steady(cell)
 """
 
 

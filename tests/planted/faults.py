@@ -127,6 +127,7 @@ FAULTS = [
     rowwise("keeps_its_sources_graph", "build.inner_tensors_need_no_grad", "dense.detach().float()", "dense.float()", "scale"),
     rowwise("squeezes_one_token", "linear.input-one_token", APPLY, f"{APPLY}.squeeze(-2)", "shape"),
     rowwise("views_its_gradient", "backward.strided_gradient", "grad.reshape(-1", "grad.view(-1", "view size is not compatible"),
+    rowwise("wrong_on_two_threads", "threads.product-linear inductor", APPLY, f"{APPLY} * torch.get_num_threads()", "the result: 9216 of 9216"),
     # Only a sequence of steps shows these.
     affine("stale_dense_cache", "write.between_two_calls", "        x, weight = dense(w), args[1]\n", "        x, weight = dense(w), args[1]\n        if type(weight.codes) is torch.Tensor:\n            return x @ weight.step.__dict__.setdefault(str((weight.stride(), weight.shape, weight.storage_offset())), weight.dequantize())\n", "the next result"),
     affine("clone_of_a_part_is_flipped", "alias.copy-clone_of_rows", "for inner in (w.codes, w.step, w.zero)), dtype", "for inner in (w.codes if w.whole else w.codes.flip(0), w.step, w.zero)), dtype", "clone() gives"),
