@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchconform.cli.explore import EAGER_BATCH, EAGER_EXAMPLES
 from torchconform.engine.engine import Engine
-from torchconform.explore.search import Search
+from torchconform.explore.search import Exploration
 from torchconform.plan.catalog import DTYPES
 from torchconform.plan.options import Isolation, all_case_files
 from torchconform.plan.planning import Plan
@@ -37,9 +37,9 @@ def main() -> None:
                 )
 
             def by_explore(subject: str) -> bool:
-                search = Search(engine, subject, "eager", "cpu", seed=0)
+                search = Exploration(engine, subject, "eager", "cpu", seed=0)
                 # Shrinking takes most of the time, and has no say in whether a fault is found.
-                search._shrink = lambda program, symptom: program
+                search._shrink = lambda program, signature: program
                 while search.tried < EAGER_EXAMPLES and not search.findings:
                     search.advance(EAGER_BATCH, list(DTYPES))
                 return bool(search.findings)

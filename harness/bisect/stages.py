@@ -1,4 +1,4 @@
-"""Finding the stage of the compiler at which a cell first fails, and then the step within it."""
+"""StageReport the stage of the compiler at which a cell first fails, and then the step within it."""
 
 import json
 import subprocess
@@ -26,14 +26,14 @@ _KINDS_OF_STEP = {
 
 
 @dataclass
-class Finding:
+class StageReport:
     blocks: list[str]
     conclusion: str
 
 
 def find_stage(
     cell_id: CellId, options: Sequence[str], own_cases: Sequence[Path], timeout: float, folder: Path
-) -> Finding:
+) -> StageReport:
     results = _run_each_stage(cell_id, options, folder / "stages.json")
     cells = {cell.mode: cell for cell in results.cells}
     cell = cells[cell_id.mode]
@@ -56,7 +56,7 @@ def find_stage(
         "\n".join(f"- {markdown_code(rung.mode)} gives {markdown_code(str(Observation(rung)))}" for rung in ladder),
         *summary.failure(cell, results.environment),
     ]
-    return Finding(blocks, f"First bad stage: {where}")
+    return StageReport(blocks, f"First bad stage: {where}")
 
 
 def _modes_up_to(mode: str) -> list[str]:

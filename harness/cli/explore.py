@@ -13,7 +13,7 @@ from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, check_folder
 from torchconform.session.ledger import Ledger
 
 if TYPE_CHECKING:
-    from torchconform.explore.search import Search
+    from torchconform.explore.search import Exploration
 
 EAGER_EXAMPLES, COMPILED_EXAMPLES = 1000, 30
 # How many programs are generated at a time, and so how often progress shows.
@@ -50,10 +50,10 @@ def main(arguments: argparse.Namespace) -> int:
     with contextlib.closing(Engine(selection, Isolation.from_options(arguments))) as engine:
         ledger.describe_run(*engine.about_the_run())
         # Generating programs needs torch, which only now is known to import.
-        from torchconform.explore.search import Search
+        from torchconform.explore.search import Exploration
 
         pairs = itertools.product(selection.subjects, selection.modes)
-        searches = [Search(engine, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs]
+        searches = [Exploration(engine, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs]
         for search in searches:
             if obstacle := engine.setup.obstacle(search.cell):
                 raise UsageError(f"cannot explore {search.cell.subject}: {obstacle}")
@@ -72,7 +72,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(not ledger.results.ok)
 
 
-def _run(search: "Search", examples: int | None, dtypes: list[str]) -> None:
+def _run(search: "Exploration", examples: int | None, dtypes: list[str]) -> None:
     eager = search.cell.mode == "eager"
     examples = examples or (EAGER_EXAMPLES if eager else COMPILED_EXAMPLES)
     while search.tried < examples:

@@ -14,7 +14,7 @@ from torchconform.trial.compare import difference, snapshots
 if TYPE_CHECKING:
     from torchconform.trial.cell import Cell
 
-Step = Callable[..., dict[str, torch.Tensor]]
+StepFunction = Callable[..., dict[str, torch.Tensor]]
 
 
 class Pool:
@@ -24,7 +24,7 @@ class Pool:
         self.cell, self.tensors = cell, tensors
         self.twins = {name: cell.read(t).requires_grad_(t.requires_grad) for name, t in tensors.items()}
 
-    def assert_step(self, step: Step, kind: str, compiled: bool = True) -> None:
+    def assert_step(self, step: StepFunction, kind: str, compiled: bool = True) -> None:
         """`kind` is that of the last result: exact, rounded, product or write. Earlier ones are exact."""
         cell, names = self.cell, list(inspect.signature(step).parameters)
         tolerance = rounding(*(self.twins[name].dtype for name in names)) + cell.subject.tolerance

@@ -16,10 +16,10 @@ from torchconform.verdict.judge import SECOND_ROUND
 from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, without_details
 
 # Failures that look alike may have different causes, so a few of each look are shrunk.
-SHRUNK_PER_SYMPTOM = 3
+SHRUNK_PER_SIGNATURE = 3
 
 
-class Symptom(NamedTuple):
+class Signature(NamedTuple):
     """What a failure looks like. Shrinking keeps it."""
 
     outcome: Outcome
@@ -27,7 +27,7 @@ class Symptom(NamedTuple):
     words: str = ""
 
     @classmethod
-    def of(cls, program: Program, found: Problem | CellResult) -> "Symptom":
+    def of(cls, program: Program, found: Problem | CellResult) -> "Signature":
         # The pool's messages begin with the tensor that is wrong, and end with the step that was checked.
         subject = re.split(r":| has ", found.message.removeprefix(SECOND_ROUND))[0]
         named = re.findall(r"\bt\d+\b", subject)
@@ -36,7 +36,7 @@ class Symptom(NamedTuple):
         return cls(found.outcome, op, without_details(re.sub(r"\b[tx]\d+\b", "t", words)))
 
 
-class Search:
+class Exploration:
     """One subject in one mode."""
 
     def __init__(self, engine: Engine, subject: str, mode: str, device: str, seed: int) -> None:
@@ -45,20 +45,20 @@ class Search:
         self._folder.mkdir()
         self.cell = CellId(subject, "explore.programs", "", device, mode)
         self.tried = 0
-        self.findings: dict[tuple[Symptom, str], CellResult] = {}
+        self.findings: dict[tuple[Signature, str], CellResult] = {}
         self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
         self._clean_refusals: set[str] = set()
-        self._shrunk: Counter[Symptom] = Counter()
+        self._shrunk: Counter[Signature] = Counter()
 
     def advance(self, count: int, dtypes: list[str]) -> None:
         """Run `count` more programs."""
         programs = generate(count, f"{self.seed}/{self.tried}", tuple(dtypes), self.cell.mode != "eager")
         for program in programs:
             # A subject that refuses many ops would otherwise end most programs before their second step.
-            if (symptom := self._symptom(program)).outcome == "unsupported":
-                symptom = self._symptom(program := self._without_refusals(program))
-            worth_a_look = symptom.outcome in FAILURES and self._shrunk[symptom] < SHRUNK_PER_SYMPTOM
-            outcome = self._investigate(program, symptom) if worth_a_look else symptom.outcome
+            if (signature := self._signature(program)).outcome == "unsupported":
+                signature = self._signature(program := self._without_refusals(program))
+            worth_a_look = signature.outcome in FAILURES and self._shrunk[signature] < SHRUNK_PER_SIGNATURE
+            outcome = self._investigate(program, signature) if worth_a_look else signature.outcome
             self._outcomes[program.dtype][outcome] += 1
         self.tried += count
 
@@ -79,10 +79,10 @@ class Search:
             path.write_text(source)
         return Case("explore.program", path, "test_program", rule=RULE)
 
-    def _symptom(self, program: Program) -> Symptom:
+    def _signature(self, program: Program) -> Signature:
         """In eager mode this is from one trial, without the controls. What it suspects is judged before it counts."""
         found = self._first_problem(program) if self.cell.mode == "eager" else self._judge(program)
-        return Symptom.of(program, found) if found else Symptom("pass")
+        return Signature.of(program, found) if found else Signature("pass")
 
     def _first_problem(self, program: Program, control: Control | None = None) -> Problem | None:
         cell, case = self.cell._replace(dtype=program.dtype), self._as_case(program)
@@ -109,20 +109,20 @@ class Search:
             result.script = self.engine.repro(case, result)
         return result
 
-    def _investigate(self, program: Program, symptom: Symptom) -> Outcome:
+    def _investigate(self, program: Program, signature: Signature) -> Outcome:
         if not (verdict := self._judge(program)).failed:
             return verdict.outcome
-        self._shrunk[symptom] += 1
-        shortest = self._shrink(program, symptom)
+        self._shrunk[signature] += 1
+        shortest = self._shrink(program, signature)
         result = self._judge(shortest, with_script=True)
         if not result.failed:
             # Shrinking led to a limit of PyTorch's that looks the same.
             shortest, result = program, self._judge(program, with_script=True)
         ops = "_".join(step.op for step in shortest.steps)
-        if result.failed and (symptom, ops) not in self.findings:
+        if result.failed and (signature, ops) not in self.findings:
             earlier = sum(known == ops for _, known in self.findings)
             steps = "; ".join(f"{step.result} = {step.expression}" for step in shortest.steps)
-            self.findings[symptom, ops] = replace(
+            self.findings[signature, ops] = replace(
                 result,
                 case=f"explore.{ops}" + (f"-{earlier + 1}" if earlier else ""),
                 message=f"{result.message}\nProgram: {steps}",
@@ -130,7 +130,7 @@ class Search:
             )
         return verdict.outcome
 
-    def _shrink(self, program: Program, symptom: Symptom) -> Program:
+    def _shrink(self, program: Program, signature: Signature) -> Program:
         valid = (c for c in dict.fromkeys(program.shorter()) if not self._first_problem(c, Control.PLAIN))
-        alike = (candidate for candidate in valid if self._symptom(candidate) == symptom)
-        return self._shrink(shorter, symptom) if (shorter := next(alike, None)) else program
+        alike = (candidate for candidate in valid if self._signature(candidate) == signature)
+        return self._shrink(shorter, signature) if (shorter := next(alike, None)) else program

@@ -23,6 +23,7 @@ from torchconform.verdict.records import Problem, without_details
 UNANSWERED = re.compile("Multiple dispatch failed|no implementation found for")
 # An operator such as + turns any TypeError into this one, so it may hide a refusal or a crash.
 _FROM_AN_OPERATOR = re.compile("unsupported operand type|not supported between instances")
+_COMPILER = ("torch._dynamo", "torch._inductor")
 _HOOKS = ("__torch_function__", "__torch_dispatch__")
 
 
@@ -119,7 +120,7 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
     owner, origin = owners(last.tb_frame), _name(last)
     said = re.sub(r"\x1b\[\d+m", "", str(root).strip().partition("\n")[0])[:500]
     message, text = f"{name}: {said}", "".join(traceback.format_exception(error))[-6000:]
-    gist = without_details(re.sub("|".join(rf"[\w.]*\b{cls.__name__}\b" for cls in owners.types) or "$^", "it", said))
+    gist = _gist(said, owners)
 
     if isinstance(root, Declined):
         return Problem("unsupported", root.check, said, line=line, cause=without_details(said))
@@ -178,12 +179,30 @@ def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:
 
 
 def _unwrapped(error: BaseException) -> BaseException:
-    """The compiler wraps what a backend or a fake tensor raises."""
-    while type(error).__module__.startswith(("torch._dynamo", "torch._inductor")) and (
-        inner := getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
-    ):
+    """The compiler wraps what a backend or a fake tensor raises, in a class of its own or in a RuntimeError."""
+    while True:
+        if type(error).__module__.startswith(_COMPILER):
+            inner = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+        else:
+            inner = error.__cause__ if type(error) is RuntimeError and _passed_through_compiler(error) else None
+        if inner is None:
+            return error
         error = inner
-    return error
+
+
+def _passed_through_compiler(error: BaseException) -> bool:
+    # Dynamo gives its RuntimeError the traceback of the original, so the `raise` is not the last entry.
+    modules = [str(entry.tb_frame.f_globals.get("__name__")) for entry in _entries(error) if _is_raise(entry)]
+    return any(module.startswith(_COMPILER) for module in modules)
+
+
+def _gist(text: str, owners: Owners) -> str:
+    """A message may name the subject's type, or print the arguments of the call in brackets."""
+    for cls in owners.types:
+        text = re.sub(rf"[\w.]*\b{re.escape(cls.__name__)}\b", "it", text)
+    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
+        text = shorter
+    return without_details(text)
 
 
 def _hides_a_crash(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import shlex
 
-from torchconform.reports.format.environment import Environment, packages, version
+from torchconform.reports.format.environment import Versions, packages, version
 from torchconform.reports.format.results import CellResult
 
 
@@ -11,7 +11,7 @@ def repro_command(cell: CellResult) -> str:
     return "" if cell.script else shlex.join(["torchconform", "repro", str(cell.id)])
 
 
-def bisect_command(cell: CellResult, good: Environment, bad: Environment) -> str:
+def bisect_command(cell: CellResult, good: Versions, bad: Versions) -> str:
     """The search for whatever differs between the two runs."""
     if cell.script:
         return ""
@@ -23,7 +23,7 @@ def version_range(good: str, bad: str) -> list[str]:
     return ["--good", good, "--bad", bad, *nightly]
 
 
-def _bisect_options(cell: CellResult, good: Environment, bad: Environment) -> list[str]:
+def _bisect_options(cell: CellResult, good: Versions, bad: Versions) -> list[str]:
     def changed(name: str) -> bool:
         before, after = version(good, name), version(bad, name)
         return bool(before and after) and before != after

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torchconform.reports.errors import UsageError
-from torchconform.reports.format.environment import Environment, packages
+from torchconform.reports.format.environment import Versions, packages
 from torchconform.reports.format.results import CellId, Results
 from torchconform.reports.text import listing, one_line
 
@@ -67,7 +67,7 @@ def _identity(run: Results) -> dict[str, str]:
     return {name: value for name, value in identity.items() if value}
 
 
-def _joined(environments: list[Environment]) -> Environment:
+def _joined(environments: list[Versions]) -> Versions:
     names = dict.fromkeys(name for environment in environments for name in environment)
     return {
         name: "; ".join(dict.fromkeys(str(each[name]) for each in environments if each.get(name))) for name in names
