@@ -12,7 +12,7 @@ from torchconform.reports.storage import load_results
 
 RELEASE = "8285ebe"
 ROOT = Path(__file__).resolve().parent.parent
-RUNS = {"The whole matrix, from empty caches": [], "Again": [], "Its eager part": ["--mode=eager"]}
+RUNS = {"The whole matrix, from empty caches": [], "Its eager part": ["--mode=eager"], "The whole matrix again": []}
 
 
 def install_release(folder: Path) -> str:
