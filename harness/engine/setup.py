@@ -112,6 +112,8 @@ class Setup:
         canary = launcher.new_process(None, "cpu") if launcher.can_fork(launcher.root) else launcher.root
         seeing = _in_background(lambda: launcher.ask_torch(canary, "running the canary").canary())
         for mode in modes if "cpu" in devices and launcher.can_fork(launcher.root) else ():
+            if mode == "inductor":
+                launcher.ask_torch(launcher.root, "importing Inductor").import_inductor()
             if mode not in cold:
                 launcher.warm_up(launcher.root, mode)
         unseen = seeing.result()

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -66,7 +67,9 @@ def is_users_module(module: object) -> bool:
     if type(module) is not ModuleType or not (file := vars(module).get("__file__")):
         return False
     top = module.__name__.partition(".")[0]
-    return top not in ("torch", "torchconform") and not is_installed(top, file)
+    # Inductor loads each kernel that it builds as a module.
+    is_kernel = Path(file).is_relative_to(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    return top not in ("torch", "torchconform") and not is_installed(top, file) and not is_kernel
 
 
 @contextlib.contextmanager

@@ -66,6 +66,9 @@ class Worker:
     def import_dynamo(self) -> None:
         importlib.import_module("torch._dynamo")
 
+    def import_inductor(self) -> None:
+        warming.import_inductor()
+
     def canary(self) -> str:
         """What the observer fails to see on this PyTorch, if anything."""
         try:
@@ -113,6 +116,8 @@ class Worker:
         torch.set_num_threads(request.case.settings.threads)
         if request.key.mode == "inductor":
             shortcuts.share_generated_code(request.generated_code)
+            takes_turns = request.generated_code and request.case.settings.ranks > 1
+            shortcuts.generate_code_in_turns(request.folder.with_suffix(".lock") if takes_turns else None)
         if request.before:
             request.before()
         known_modules = len(sys.modules)

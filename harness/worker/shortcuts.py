@@ -1,8 +1,11 @@
 """Skipping work of PyTorch's that has no effect on what is compiled. Where a name is gone, it only gets slower."""
 
+import functools
 import importlib
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 
 def skip_guard_timing() -> None:
@@ -29,6 +32,23 @@ def share_generated_code(folder: Path | None) -> None:
     config.fx_graph_cache = folder is not None and hasattr(cache, "_get_tmp_dir")
     if config.fx_graph_cache:
         cache._get_tmp_dir = staticmethod(lambda: str(folder))
+
+
+def generate_code_in_turns(lock: Path | None) -> None:
+    """Ranks meet each graph at the same moment. If one waits for the other, it finds the code in the shared folder."""
+    module: Any = importlib.import_module("torch._inductor.compile_fx")
+    if generate := _shipped(module, "_compile_fx_inner"):
+
+        def in_turn(*arguments: Any, **options: Any) -> Any:
+            with FileLock(str(lock), is_singleton=True):
+                return generate(*arguments, **options)
+
+        module._compile_fx_inner = functools.wraps(generate)(in_turn) if lock else generate
+
+
+@functools.cache
+def _shipped(module: Any, name: str) -> Any:
+    return getattr(module, name, None)
 
 
 def build_dtype_rules_once() -> None:

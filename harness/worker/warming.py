@@ -1,6 +1,7 @@
 """First compiles: one that warms a process up, and one that shows that a mode works."""
 
 import contextlib
+import importlib
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,23 @@ import torch.nn.functional as F
 from torchconform.trial.controls import Wrapper
 from torchconform.trial.loading import describe_error
 from torchconform.trial.modes import compiler_for
+
+
+# What Inductor imports on the way to its first kernel.
+_INDUCTORS_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "torch._inductor.codegen.cpp",
+    "torch._inductor.fx_passes.mkldnn_fusion",
+    "torch.utils.cpp_extension",
+    "sympy.physics.units",
+)
+
+
+def import_inductor() -> None:
+    """It takes a second, which a process can spend while another builds Inductor's header."""
+    for name in _INDUCTORS_IMPORTS:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 def compile_a_product(mode: str, device: str) -> None:
