@@ -18,7 +18,7 @@ TESTS = Path(__file__).parent.parent / "tests"
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        sys.path += [folder, str(TESTS), str(TESTS / "planted")]
+        sys.path += [folder, str(TESTS), str(TESTS / "planted"), str(TESTS.parent / "examples")]
         from planted.faults import FAULTS
 
         for fault in FAULTS:

@@ -1,16 +1,32 @@
 """The modules that cases put a weight in."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from torchconform import Cell
+from torchconform.checks import assert_is_linear
 
 
-def linear_with(weight: torch.Tensor) -> nn.Linear:
+def linear_with(weight: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.clone(), requires_grad=False)
     return layer
+
+
+def frozen_layer(cell: Cell) -> nn.Linear:
+    """A layer from 128 features to 256, whose weight is the subject."""
+    return linear_with(cell.subclass(256, 128, std=0.1), cell.dense(256))
+
+
+def assert_computes(cell: Cell, layer: nn.Linear, forward: Callable[..., torch.Tensor], what: str) -> None:
+    """`forward` computes with the values that the layer's weight has now, which storing may have rounded."""
+    x = cell.dense(8, layer.in_features)
+    assert_is_linear(cell, forward(x), x, layer.weight, what, layer.bias)
 
 
 class LoraLinear(nn.Module):

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from torchconform import Cell, eager_only
+from torchconform import Cell, eager_only, part_of
 from torchconform.checks import assert_close, assert_updated, overwrite, rounding, visible_inner_tensors
+
+USES = ("gradients",)
 
 
 def test_input_grad(cell: Cell) -> None:
@@ -61,12 +63,14 @@ def test_weight_used_twice(cell: Cell) -> None:
     cell.assert_matches_dense(lambda x, w: F.linear(F.linear(x, w), w), x, weight, depth=2)
 
 
+@part_of("training")
 def test_weight_grad(cell: Cell) -> None:
     """A weight that trains gets the dense weight's gradient."""
     x, weight = cell.dense(2, 4, 128, requires_grad=True), cell.subclass(128, 128, requires_grad=True)
     cell.assert_matches_dense(lambda x, w: F.linear(x, w), x, weight)
 
 
+@part_of("training")
 def test_accumulates(cell: Cell) -> None:
     """A weight's gradients add up over two backward passes."""
     weight, linear = cell.subclass(256, 128, requires_grad=True), cell.compile(lambda x, w: F.linear(x, w))
@@ -75,6 +79,7 @@ def test_accumulates(cell: Cell) -> None:
     cell.assert_agrees(weight.grad, "the gradient", depth=2)
 
 
+@part_of("training")
 def test_optimizer_step(cell: Cell) -> None:
     """A step of SGD moves a weight that trains."""
     weight = torch.nn.Parameter(cell.subclass(256, 128, requires_grad=True).detach())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, part_of
 from torchconform.checks import (
     assert_equal,
     assert_resembles,
@@ -166,6 +166,7 @@ def test_nan_is_not_hidden(cell: Cell) -> None:
 
 
 @eager_only
+@part_of("gradients")
 def test_inner_tensors_need_no_grad(cell: Cell) -> None:
     """A frozen weight has no inner tensor that requires grad (pytorch/pytorch#162964).
 

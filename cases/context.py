@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, part_of
 from torchconform.cases._models import linear_with
 
 COMPILE_IN_ONE_DTYPE = True
@@ -16,6 +16,7 @@ def _lower_dtype(cell: Cell) -> torch.dtype:
     return torch.float16 if cell.dtype == torch.bfloat16 else torch.bfloat16
 
 
+@part_of("gradients")
 def test_autocast(cell: Cell) -> None:
     """Under autocast, F.linear computes in autocast's dtype, and gradients come back in the input's.
 
@@ -74,6 +75,7 @@ def test_op_in_inference_mode(cell: Cell, op: Callable[..., Any]) -> None:
 
 
 @eager_only
+@part_of("gradients")
 def test_trains_after_inference_mode(cell: Cell) -> None:
     """A weight that was used under inference mode still gives gradients afterwards.
 
@@ -86,6 +88,7 @@ def test_trains_after_inference_mode(cell: Cell) -> None:
 
 
 @eager_only
+@part_of("export")
 def test_export(cell: Cell) -> None:
     """An exported module computes the same, before and after its subclasses are unrolled."""
     layer, x = linear_with(cell.subclass(256, 128)), cell.dense(8, 128)

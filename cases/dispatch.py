@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from torchconform import Cell, eager_only, settings
+from torchconform import Cell, eager_only, part_of, settings
 from torchconform.checks import assert_resembles, flattened
 
 COMPILE_IN_ONE_DTYPE = True
@@ -66,6 +66,7 @@ def test_conjugate_bit(cell: Cell) -> None:
 
 
 @settings(may_break=True)
+@part_of("gradients")
 def test_across_a_graph_break(cell: Cell) -> None:
     """A view of the weight can leave one graph and enter the next."""
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from torchconform import Cell
+from torchconform import Cell, part_of
 from torchconform.checks import (
     assert_equal,
     assert_independent,
@@ -64,6 +64,7 @@ def test_dtype(cell: Cell) -> None:
     assert_resembles(cell, cell.read(empty.copy_(source)), cell.read(source), "a copy into it")
 
 
+@part_of("offload")
 def test_pinned(cell: Cell) -> None:
     """empty_like(pin_memory=True) pins every inner tensor, and the result can be used by compiled code.
 

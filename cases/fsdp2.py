@@ -1,6 +1,6 @@
 """`fully_shard` on two ranks. The dense twin is the same model, unsharded."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 from unittest import SkipTest
 
@@ -9,21 +9,27 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchconform import Cell, each, settings
-from torchconform.cases._models import LoraLinear, transformer
+from torchconform import Cell, each, part_of, settings
+from torchconform.cases._models import LoraLinear, frozen_layer, transformer
+from torchconform.cases._ranks import shard, whole_values
+from torchconform.cases.checkpoint import first_failure
 from torchconform.checks import visible_inner_tensors
 from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
+USES = ("fsdp2",)
 
 # Training in float16 needs a loss scaler, which has nothing to do with the subject.
 DTYPES = ("float32", "bfloat16")
 on_two_ranks = settings(ranks=2, may_break=True, dtypes=DTYPES)
 
+POLICIES = {
+    "mixed_precision": lambda: {"mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16)},
+    "cpu_offload": lambda: {"offload_policy": CPUOffloadPolicy()},
+}
 SHARDS = {
     "uneven": (3, 16384),
     "split_group": (192, 256),
@@ -32,29 +38,16 @@ SHARDS = {
 }
 
 
-@functools.cache
-def _mesh(device: str) -> DeviceMesh:
-    return init_device_mesh(device, (2,))
-
-
-def _shard(cell: Cell, module: Any, **options: Any) -> Any:
-    return module if cell.is_twin else fully_shard(module, mesh=_mesh(cell.device), **options)
-
-
 def _by_block(cell: Cell, model: nn.Sequential, **options: Any) -> nn.Module:
     for index, block in enumerate(model):
-        model[index] = _shard(cell, cell.compile(block), **options)
-    return _shard(cell, model, **options)
+        model[index] = shard(cell, cell.compile(block), **options)
+    return shard(cell, model, **options)
 
 
 def _require_hooks(weight: torch.Tensor) -> None:
     """Without them FSDP treats the weight as dense values, and the subclass has promised nothing about shards."""
     if type(weight) is not nn.Parameter and not hasattr(weight, "fsdp_pre_all_gather"):
         raise SkipTest("the subject has no fsdp_pre_all_gather")
-
-
-def _whole(cell: Cell, tensor: Any) -> Any:
-    return tensor.to(cell.device).full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | None = None) -> None:
@@ -66,7 +59,7 @@ def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | N
         output = model(cell.dense(2, 1, 8, features, requires_grad=True)).float()
         loss = (output - cell.dense(*output.shape)).square().mean()
         loss.backward()
-        gradients = torch.cat([cell.read(_whole(cell, parameter.grad)).flatten() for parameter in trained])
+        gradients = torch.cat([whole_values(cell, parameter.grad).flatten() for parameter in trained])
         cell.assert_agrees([output, loss], "the output or the loss", through=through, depth=4)
         cell.assert_agrees(gradients, "the adapters' gradient", through=through, depth=8)
         optimizer.step()
@@ -74,6 +67,18 @@ def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | N
 
 
 @on_two_ranks
+@settings(essential=True)
+def test_forward(cell: Cell) -> None:
+    """A sharded layer computes what it computes whole, each time that it is gathered."""
+    layer = shard(cell, cell.compile(frozen_layer(cell)), reshard_after_forward=True)
+    with torch.no_grad():
+        for _ in range(2):
+            cell.assert_agrees(layer(cell.dense(8, 128)), "the output")
+
+
+@on_two_ranks
+@settings(essential=True)
+@part_of("gradients")
 def test_per_block(cell: Cell) -> None:
     """With each block compiled and sharded, training matches the unsharded model.
 
@@ -83,30 +88,34 @@ def test_per_block(cell: Cell) -> None:
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_whole_model(cell: Cell) -> None:
     """With the sharded model compiled as a whole, training matches the unsharded model."""
     model = transformer(cell)
     for block in model:
-        _shard(cell, block)
-    _train(cell, cell.compile(_shard(cell, model)))
+        shard(cell, block)
+    _train(cell, cell.compile(shard(cell, model)))
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_each_linear(cell: Cell) -> None:
     """With each linear sharded inside a compiled block, only FSDP's own hooks break the graph (pytorch/ao#544)."""
     model = transformer(cell)
     for layer in [module for module in model.modules() if isinstance(module, LoraLinear)]:
-        _shard(cell, layer)
+        shard(cell, layer)
     _train(cell, _by_block(cell, model))
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_activation_checkpointing(cell: Cell) -> None:
     """With activation checkpointing, training matches the unsharded model."""
     _train(cell, _by_block(cell, nn.Sequential(*map(checkpoint_wrapper, transformer(cell)))))
 
 
 @settings(ranks=2, may_break=True, dtypes=("float32",))
+@part_of("gradients")
 def test_mixed_precision(cell: Cell) -> None:
     """With bfloat16 as the parameters' dtype for computing, training matches the unsharded model.
 
@@ -117,6 +126,7 @@ def test_mixed_precision(cell: Cell) -> None:
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_cpu_offload(cell: Cell) -> None:
     """With the shards in pinned host memory, training matches the unsharded model."""
     allow_pinning()
@@ -124,12 +134,14 @@ def test_cpu_offload(cell: Cell) -> None:
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_no_reshard(cell: Cell) -> None:
     """With reshard_after_forward off, training matches the unsharded model. The other cases have it on."""
     _train(cell, _by_block(cell, transformer(cell), reshard_after_forward=False))
 
 
 @on_two_ranks
+@part_of("gradients")
 def test_uneven(cell: Cell) -> None:
     """With a row more on one rank than on the other, training matches the unsharded model.
 
@@ -140,6 +152,7 @@ def test_uneven(cell: Cell) -> None:
 
 @on_two_ranks
 @each(SHARDS)
+@part_of("gradients")
 def test_shard(cell: Cell, shape: tuple[int, int]) -> None:
     """Sharding changes no value, wherever the cut falls.
 
@@ -154,14 +167,29 @@ def test_share(cell: Cell) -> None:
 
     A shard that is a view keeps the whole weight alive. Send packed inner tensors from fsdp_pre_all_gather.
     """
+    _check_share(cell)
+
+
+@settings(ranks=2, modes=("eager",), dtypes=DTYPES)
+@each(POLICIES)
+def test_share_under(cell: Cell, policy: Callable[[], dict[str, Any]]) -> None:
+    """With mixed precision or offloading too, each rank holds and sends about half of the stored bytes.
+
+    Keep the shard packed when it is cast, moved or pinned.
+    """
+    allow_pinning()
+    _check_share(cell, **policy())
+
+
+def _check_share(cell: Cell, **options: Any) -> None:
     layer = nn.Module()
     layer.weight = nn.Parameter(cell.subclass(1024, 256), requires_grad=False)
     _require_hooks(layer.weight)
     stored = _bytes(layer.weight)
     if cell.is_twin:
         return
-    shard = _shard(cell, layer).weight.to_local()
-    assert _bytes(shard) <= 0.6 * stored, f"this rank holds {_bytes(shard):,} of the weight's {stored:,} bytes"
+    held = _bytes(shard(cell, layer, **options).weight.to_local())
+    assert held <= 0.6 * stored, f"this rank holds {held:,} of the weight's {stored:,} bytes"
     with _Collectives() as watched:
         layer.unshard()  # type: ignore[operator]
     assert watched.sent, "no all-gather was seen"
@@ -182,31 +210,32 @@ def _bytes(tensor: torch.Tensor) -> int:
 
 
 @on_two_ranks
+@part_of("gradients", "checkpoint")
 def test_checkpoint(cell: Cell) -> None:
     """A distributed checkpoint that two ranks saved loads on one, with the same values.
 
     Loading narrows the whole weight to each saved shard, and copies into that.
     """
     folder = cell.folder / "checkpoint"
-    saved, loaded = _shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
+    saved, loaded = shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
     _require_hooks(loaded.weight)
     try:
         dcp.save(saved.state_dict(), checkpoint_id=folder)
         dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
     except dcp.CheckpointException as wrapper:
-        # It is a BaseException, and hides whether the subject failed or refused.
-        raise next(iter(wrapper.failures.values()))[0] from None
+        raise first_failure(wrapper) from None
     torch.distributed.barrier()
     cell.assert_agrees(loaded.weight, "the loaded weight", exact=True)
     _train(cell, cell.compile(loaded))
 
 
 @on_two_ranks
+@part_of("gradients", "checkpoint")
 def test_full_state_dict(cell: Cell) -> None:
     """A whole state dict loads into a sharded model, with the same values."""
     source = LoraLinear(cell, 512, 256)
     _require_hooks(source.weight)
-    layer = _shard(cell, LoraLinear(cell, 512, 256))
+    layer = shard(cell, LoraLinear(cell, 512, 256))
     set_model_state_dict(layer, source.state_dict(), options=StateDictOptions(full_state_dict=True))
     layer.forward = cell.compile(layer.forward)
     _train(cell, layer)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, settings
+from torchconform.checks import assert_rounds_alike
 
 INPUT_SHAPES = {
     "vector": (128,),
@@ -39,6 +40,13 @@ PRODUCTS = {
     "addmm_scaled": lambda x, w, b: torch.addmm(b, x, w, beta=4, alpha=0.5),
     "linear_of_t": lambda x, w, b: F.linear(x, w.t()),
     "weight_as_input": lambda x, w, b: F.linear(w, x),
+}
+SPELLINGS = {
+    "matmul": lambda x, w: x @ w.t(),
+    "addmm": lambda x, w: torch.addmm(x.new_zeros(256), x, w.t()),
+    "batched": lambda x, w: F.linear(x.view(2, 4, 128), w).view(8, 256),
+    "keywords": lambda x, w: F.linear(input=x, weight=w),
+    "inference_mode": lambda x, w: torch.inference_mode()(F.linear)(x, w),
 }
 
 
@@ -114,3 +122,36 @@ def test_two_weights(cell: Cell) -> None:
     """Two weights of one shape keep their own values within one function."""
     x, first, second = cell.dense(8, 128), cell.subclass(256, 128), cell.subclass(256, 128, std=2)
     cell.assert_matches_dense(lambda x, v, w: (F.linear(x, v), F.linear(x, w)), x, first, second)
+
+
+@eager_only
+@each(SPELLINGS)
+def test_spellings_agree(cell: Cell, spelling: Callable[..., Any]) -> None:
+    """Each way to write one product gives the same result, so none skips a rounding that the others do.
+
+    Compute all of them in one function, below __torch_dispatch__.
+    """
+    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
+    results = spelling(x, weight), F.linear(x, weight)
+    assert_rounds_alike(cell, *results, F.linear(x, cell.read(weight)), "the product", "F.linear's")
+
+
+@eager_only
+def test_zero_rows(cell: Cell) -> None:
+    """Rows of zeros in the input, such as padding, give the bias (pytorch/ao#4713).
+
+    A scale that is taken from such a row is 0, and dividing by it gives NaN.
+    """
+    x, weight, bias = cell.dense(8, 128), cell.subclass(256, 128), cell.dense(256)
+    x[4:] = 0
+    cell.assert_matches_dense(lambda x, w, b: (F.linear(x, w, b), F.linear(x * 0, w, b)), x, weight, bias)
+
+
+@settings(modes=("eager",), dtypes=("float16",))
+def test_large_sums(cell: Cell) -> None:
+    """A product that is far within float16's range does not overflow on the way (pytorch/ao#1662).
+
+    A sum of codes is far larger than one of values. Scale before the product, or sum in float32.
+    """
+    x, weight = cell.dense(8, 1024, std=8).abs(), cell.build(cell.dense(128, 1024, std=0.01).abs())
+    cell.assert_matches_dense(F.linear, x, weight)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from torchconform import Cell, eager_only
+from torchconform import Cell, eager_only, part_of
 from torchconform.cases._models import linear_with
 from torchconform.checks import (
     assert_equal,
@@ -60,6 +60,7 @@ def test_to_device(cell: Cell) -> None:
     assert_on_device(layer.weight, "meta")
 
 
+@part_of("checkpoint")
 def test_to_empty(cell: Cell) -> None:
     """A module can go to the meta device, come back with to_empty, and be filled by load_state_dict.
 
@@ -75,6 +76,7 @@ def test_to_empty(cell: Cell) -> None:
 
 
 @eager_only
+@part_of("checkpoint")
 def test_meta_initialisation(cell: Cell) -> None:
     """A weight built on the meta device can be replaced by a real one with load_state_dict(assign=True)."""
     layer = linear_with(cell.build(torch.empty(256, 128, dtype=cell.dtype, device="meta")))
@@ -97,6 +99,7 @@ def _tied_layers(cell: Cell) -> nn.Sequential:
     return nn.Sequential(first, second)
 
 
+@part_of("checkpoint")
 def test_load_state_dict(cell: Cell) -> None:
     """load_state_dict replaces the weight's values, also for code that was compiled before."""
     layer, source = linear_with(cell.subclass(256, 128)), linear_with(cell.subclass(256, 128, std=3))
@@ -108,6 +111,7 @@ def test_load_state_dict(cell: Cell) -> None:
 
 
 @eager_only
+@part_of("checkpoint")
 def test_load_dense_state_dict(cell: Cell) -> None:
     """A dense checkpoint loads into a module that holds the subclass."""
     layer, source = linear_with(cell.subclass(256, 128)), cell.dense(256, 128, std=3)
@@ -118,6 +122,7 @@ def test_load_dense_state_dict(cell: Cell) -> None:
 
 
 @eager_only
+@part_of("checkpoint")
 def test_state_dict_shares(cell: Cell) -> None:
     """state_dict holds the subclass, with the parameter's own memory."""
     layer = linear_with(cell.subclass(256, 128))

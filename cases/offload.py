@@ -1,17 +1,65 @@
-"""Sending what backward needs to pinned host memory, and back."""
+"""Sending a weight, or what backward needs, to the host and back."""
 
 from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell
-from torchconform.checks import assert_pinned, visible_inner_tensors
+from torchconform import Cell, eager_only, part_of, settings
+from torchconform.cases._models import frozen_layer
+from torchconform.checks import assert_on_device, assert_pinned, visible_inner_tensors
 from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
+USES = ("offload",)
 
 
+@settings(essential=True)
+def test_module(cell: Cell) -> None:
+    """A layer can leave its device between calls, and come back from a pinned copy, as offload hooks have it do."""
+    allow_pinning()
+    layer = frozen_layer(cell).to("cpu")
+    host = {name: tensor.pin_memory() for name, tensor in layer.state_dict().items()}
+    assert_pinned(host["weight"])
+    for _ in range(2):
+        assert_on_device(layer.to("meta").weight, "meta")
+        layer.load_state_dict({name: tensor.to(cell.device, copy=True) for name, tensor in host.items()}, assign=True)
+        state = dict(layer.state_dict())
+        cell.assert_agrees(
+            cell.run(lambda x, s: F.linear(x, s["weight"], s["bias"]), cell.dense(8, 128), state), "the output"
+        )
+
+
+@settings(essential=True)
+def test_data(cell: Cell) -> None:
+    """After weight.data = other, the layer computes with the other tensor (huggingface/diffusers#12610).
+
+    That swaps the wrapper's C++ tensor, and leaves its attributes. Override the setter of `data`, and move them too.
+    """
+    layer, other = frozen_layer(cell), cell.subclass(256, 128, std=0.3)
+    forward = cell.compile(layer)
+    forward(cell.dense(8, 128))
+    layer.weight.data = other.to("cpu")
+    assert_on_device(layer.weight, "cpu")
+    layer.weight.data = layer.weight.data.to(cell.device)
+    cell.assert_agrees(layer.weight, "the weight, after an assignment to its .data", exact=True)
+    cell.assert_agrees(forward(cell.dense(8, 128)), "the output, after an assignment to the weight's .data")
+
+
+@eager_only
+def test_swap_tensors(cell: Cell) -> None:
+    """torch.utils.swap_tensors exchanges two weights.
+
+    Keep no weak reference to the wrapper, and no state outside its attributes.
+    """
+    first, second, x = cell.subclass(256, 128), cell.subclass(128, 128, std=3), cell.dense(8, 128)
+    F.linear(x, first)
+    torch.utils.swap_tensors(first, second)
+    cell.assert_agrees([first, second], "a swapped weight", exact=True)
+    cell.assert_agrees([F.linear(x, first), F.linear(x, second)], "a product with a swapped weight")
+
+
+@part_of("gradients")
 def test_hooks(cell: Cell) -> None:
     """Saved tensors can be copied into empty_like(pin_memory=True) and brought back (pytorch/ao#881).
 
@@ -27,6 +75,8 @@ def test_hooks(cell: Cell) -> None:
     _check_offloading(cell, torch.autograd.graph.saved_tensors_hooks(pack, lambda host: host.to(cell.device)))
 
 
+@settings(essential=True)
+@part_of("gradients")
 def test_pin_memory(cell: Cell) -> None:
     """Saved tensors can be moved with to("cpu") and pin_memory(), and brought back."""
     allow_pinning()
@@ -39,6 +89,7 @@ def test_pin_memory(cell: Cell) -> None:
     _check_offloading(cell, torch.autograd.graph.saved_tensors_hooks(pack, lambda host: host.to(cell.device)))
 
 
+@part_of("gradients")
 def test_save_on_cpu(cell: Cell) -> None:
     """save_on_cpu(pin_memory=True) gives the same gradients.
 

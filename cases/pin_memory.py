@@ -7,6 +7,8 @@ from torchconform import Cell, settings
 from torchconform.checks import assert_pinned, assert_resembles, assert_unchanged
 from torchconform.trial.pinning import allow_pinning
 
+USES = ("offload",)
+
 
 def test_inner_tensors(cell: Cell) -> None:
     """pin_memory pins every inner tensor, and keeps the values.

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, settings
+from torchconform import Cell, part_of, settings
 from torchconform.cases._models import linear_with
 from torchconform.cases.serialize import reloaded
 from torchconform.checks import inner_tensors
 
 COMPILE_IN_ONE_DTYPE = True
+NEEDS_DYNAMO = True
 
 # None of these equals a usual block size or inner size, which Dynamo would tie it to.
 BATCHES = (37, 41, 43)
@@ -35,12 +36,14 @@ def test_second_weight(cell: Cell) -> None:
     _check_calls(cell, cell.compile(_linear), [(x, cell.subclass(256, 128, std=std)) for std in (1, 0.1, 5)])
 
 
+@part_of("checkpoint")
 def test_deep_copy(cell: Cell) -> None:
     """A deep copy uses the original's graph."""
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
     _check_calls(cell, cell.compile(_linear), [(x, weight), (x, copy.deepcopy(weight))])
 
 
+@part_of("checkpoint")
 def test_reloaded(cell: Cell) -> None:
     """A weight that was saved and loaded uses the original's graph."""
     x, weight = cell.dense(8, 128), cell.subclass(256, 128)
@@ -66,6 +69,7 @@ def test_batch_size(cell: Cell) -> None:
     _check_calls(cell, cell.compile(_linear), [(cell.dense(batch, 128), weight) for batch in BATCHES])
 
 
+@part_of("gradients")
 def test_batch_and_sequence(cell: Cell) -> None:
     """Changing batch and sequence sizes cost no more graphs than with a plain weight, forward and backward."""
     weight, linear = cell.subclass(256, 128), cell.compile(_linear)
@@ -110,6 +114,7 @@ def test_dynamic_true(cell: Cell) -> None:
     _check_calls(cell, cell.compile(_linear, dynamic=True), calls)
 
 
+@part_of("gradients")
 def test_grad_mode(cell: Cell) -> None:
     """Going between training and evaluation costs no more graphs than with a plain weight."""
     x, weight, linear = cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128), cell.compile(_linear)

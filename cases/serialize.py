@@ -15,6 +15,7 @@ from torchconform.cases._models import linear_with
 from torchconform.checks import assert_independent, assert_on_device, assert_same_type, inner_tensors
 
 COMPILE_IN_ONE_DTYPE = True
+USES = ("checkpoint",)
 
 
 def reloaded(value: Any, **options: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from torchconform import Cell, each, settings
+from torchconform import Cell, each, part_of, settings
 from torchconform.checks import assert_resembles
 
 COMPILE_IN_ONE_DTYPE = True
@@ -21,6 +21,7 @@ READS = {
 
 @on_two_threads
 @each(READS)
+@part_of("gradients")
 def test_product(cell: Cell, product: Callable[..., Any]) -> None:
     """On several threads, a product with a large weight and its gradient are right.
 

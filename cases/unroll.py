@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from functorch.compile import aot_function, make_boxed_func, min_cut_rematerialization_partition
 
-from torchconform import Cell, settings
+from torchconform import Cell, part_of, settings
 from torchconform.checks import (
     assert_close,
     assert_is_linear,
@@ -21,6 +21,7 @@ COMPILE_IN_ONE_DTYPE = True
 
 
 @settings(modes=("aot_eager",))
+@part_of("gradients")
 def test_graphs(cell: Cell) -> None:
     """The forward and backward graphs take the inner tensors, and hold no subclass and no weight as a constant.
 
@@ -53,6 +54,7 @@ def _graphs(function: Callable[..., Any], *arguments: torch.Tensor) -> list[torc
     return graphs
 
 
+@part_of("gradients")
 def test_output(cell: Cell) -> None:
     """A subclass that leaves a graph is rebuilt with its type, strides and metadata.
 
@@ -77,6 +79,7 @@ def test_dynamic_output(cell: Cell) -> None:
     cell.assert_agrees(clone(cell.subclass(384, 128)), "the output", exact=True)
 
 
+@part_of("training")
 def test_gradient_type(cell: Cell) -> None:
     """The gradient of a weight that trains has the type that it has in eager mode."""
     x, weight = cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128, requires_grad=True)
@@ -86,6 +89,7 @@ def test_gradient_type(cell: Cell) -> None:
     assert_same_type(weight.grad, eager, "the gradient")
 
 
+@part_of("gradients")
 def test_transpose_gradient(cell: Cell) -> None:
     """Gradients are right through a transposed weight (Lightning-AI/lightning-thunder#1489).
 
@@ -95,12 +99,14 @@ def test_transpose_gradient(cell: Cell) -> None:
     cell.assert_matches_dense(lambda x, w: torch.mm(x, w.t()), x, weight)
 
 
+@part_of("training")
 def test_trained_through_transpose(cell: Cell) -> None:
     """The gradient of a weight that trains comes back through its transpose."""
     x, weight = cell.dense(8, 128), cell.subclass(128, 128, requires_grad=True)
     cell.assert_matches_dense(lambda x, w: x @ w.t(), x, weight)
 
 
+@part_of("training")
 def test_built_in_the_graph(cell: Cell) -> None:
     """The subclass can be built inside a graph, and gradients through it are right (pytorch/ao#799).
 
@@ -126,6 +132,7 @@ def test_built_in_the_graph(cell: Cell) -> None:
 
 
 @settings(needs="torchao", dtypes=("float32",))
+@part_of("gradients")
 def test_beside_float8_training(cell: Cell) -> None:
     """The weight shares a graph with a float8 training linear, which makes subclasses of its own in both passes."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training

@@ -42,6 +42,8 @@ MORE_UPDATES = {
     "addcmul": lambda w, other: w.addcmul_(other, other.sign(), value=-0.5),
     "masked_fill": lambda w, other: w.masked_fill_(other > 0, 0),
     "index_put": lambda w, other: w.index_put_((torch.arange(128, device=w.device),), other[:128]),
+    "assign": lambda w, other: w.__setitem__(slice(None), other),
+    "assign_masked": lambda w, other: w.__setitem__(other > 0, 0),
     "foreach": lambda w, other: torch._foreach_add_([w], [other]),
 }
 
@@ -180,6 +182,20 @@ def test_zero_a_part(cell: Cell, view: Callable[..., Any]) -> None:
     for tensor in (weight, expected):
         view(tensor).zero_()
     assert_equal(cell.read(weight), expected, "the source")
+
+
+@eager_only
+@each({"rows": 0, "columns": 1})
+def test_load_in_parts(cell: Cell, dim: int) -> None:
+    """A fused weight can be filled from several instances, a part at a time, as serving engines do (pytorch/ao#3499).
+
+    A later part must not replace scales that an earlier one needs. Refuse the write if it would.
+    """
+    weight, parts = cell.subclass(256, 256), [cell.subclass(*((128, 256), (256, 128))[dim], std=s) for s in (1, 3)]
+    for index, part in enumerate(parts):
+        weight.data.narrow(dim, 128 * index, 128).copy_(part)
+    for loaded, part in zip(cell.read(weight).chunk(2, dim), parts, strict=True):
+        assert_resembles(cell, loaded, cell.read(part), "a part that was loaded")
 
 
 def _check_part(

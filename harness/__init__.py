@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torchconform.plan.catalog import each, eager_only, settings
+from torchconform.plan.catalog import each, eager_only, part_of, settings
 from torchconform.subjects import Subject
 
 if TYPE_CHECKING:
     from torchconform.trial.cell import Cell
 
-__all__ = ["Cell", "Subject", "each", "eager_only", "settings"]
+__all__ = ["Cell", "Subject", "each", "eager_only", "part_of", "settings"]
 
 
 def __getattr__(name: str) -> Any:

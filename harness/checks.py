@@ -22,6 +22,8 @@ class WrongValues(AssertionError):
     def __init__(self, message: str, values: torch.Tensor, tolerance: float) -> None:
         super().__init__(message)
         self.values, self.tolerance = values, tolerance
+        # The least tolerance under which these values would have passed, if a `Subject` can give it.
+        self.explained_by = 0.0
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -33,21 +35,28 @@ def rounding(*dtypes: torch.dtype | None) -> float:
     return max(ROUNDING.get(dtype, 0.0) for dtype in dtypes if dtype)
 
 
-def assert_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str) -> None:
-    """Bound the error's relative norm, and each element more loosely. A tolerance of 0 asks for equality."""
+def assert_close(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str, computed: bool = False
+) -> None:
+    """Bound the error's relative norm, and each element more loosely. A tolerance of 0 asks for equality.
+
+    `computed` says that the subject's own tolerance is a part of this one.
+    """
     assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
     if torch.equal(actual.cpu(), expected.cpu()):
         return
     values, expected = actual.cpu().double(), expected.cpu().double()
     error = (values - expected).abs().masked_fill((values == expected) | values.isnan() & expected.isnan(), 0)
     size = expected.nan_to_num(0, 0, 0).abs()
-    close = error <= 4 * tolerance * (size + size.square().mean().sqrt())
-    if not (close.all() and error.norm() <= tolerance * size.norm()):
+    scale = 4 * (size + size.square().mean().sqrt())
+    if not ((error <= tolerance * scale).all() and error.norm() <= tolerance * size.norm()):
         message = (
             f"{what}: {int((~(error <= tolerance * size)).sum())} of {error.numel()} values differ, by up to "
             f"{error.max():.3g}. The relative error is {error.norm() / size.norm():.2g}; {tolerance:.2g} is allowed"
         )
-        raise WrongValues(message, actual, tolerance)
+        wrong = WrongValues(message, actual, tolerance)
+        wrong.explained_by = float(max((error / scale).max(), error.norm() / size.norm())) if computed else 0
+        raise wrong
 
 
 def assert_equal(actual: torch.Tensor, expected: torch.Tensor, what: str) -> None:
@@ -65,24 +74,31 @@ def quantization_error(cell: Cell) -> float:
 
 
 def assert_resembles(
-    cell: Cell, actual: torch.Tensor, source: torch.Tensor, what: str, through: torch.dtype | None = None
+    cell: Cell,
+    actual: torch.Tensor,
+    source: torch.Tensor,
+    what: str,
+    through: torch.dtype | None = None,
+    writes: int = 1,
 ) -> None:
-    """Storing `source` lost little more than the subject loses of an ordinary weight."""
+    """Storing `source` lost little more than the subject loses of an ordinary weight, in each of `writes`."""
     assert actual.shape == source.shape, f"{what}: shape {list(actual.shape)}, not {list(source.shape)}"
     error, usual = relative_error(actual, source), quantization_error(cell)
     # Zeros have a relative error of 1, and must not pass for even the coarsest subject.
-    allowed = min(1.5 * usual + rounding(cell.dtype, through) + (0.01 if usual else 0), 0.95)
+    allowed = min(writes * (1.5 * usual + rounding(cell.dtype, through)) + (0.01 if usual else 0), 0.95)
     if not error <= allowed:
         message = f"{what}: the relative error is {error:.2g}, where an ordinary weight's is {usual:.2g}"
         raise WrongValues(message, actual, allowed)
 
 
-def assert_updated(cell: Cell, actual: torch.Tensor, before: torch.Tensor, expected: torch.Tensor, what: str) -> None:
+def assert_updated(
+    cell: Cell, actual: torch.Tensor, before: torch.Tensor, expected: torch.Tensor, what: str, writes: int = 1
+) -> None:
     """A write changed the values `before` into about `expected`.
 
     A coarse subject loses as much by storing as by dropping a small update, so the change itself is measured too.
     """
-    assert_resembles(cell, actual, expected, what)
+    assert_resembles(cell, actual, expected, what, writes=writes)
     made, asked = actual.double() - before.double(), expected.double() - before.double()
     share = float((made * asked).sum() / asked.square().sum())
     assert 0.5 <= share <= 1.5, f"{what}: it changed by {share:.0%} of what the write asks for"
@@ -175,10 +191,29 @@ def assert_independent(cell: Cell, copy: torch.Tensor, source: torch.Tensor, wha
     assert_unchanged(cell, source, before, f"the source, after a write to {what}")
 
 
-def assert_is_linear(cell: Cell, output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, what: str) -> None:
+def assert_is_linear(
+    cell: Cell, output: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, what: str, bias: torch.Tensor | None = None
+) -> None:
     """The output was computed from the values that the weight has now."""
-    expected = torch.nn.functional.linear(x.detach(), cell.read(weight))
-    assert_close(cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what)
+    expected = torch.nn.functional.linear(x.detach(), cell.read(weight), bias)
+    assert_close(
+        cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what, computed=True
+    )
+
+
+def assert_rounds_alike(
+    cell: Cell, actual: torch.Tensor, reference: torch.Tensor, dense: torch.Tensor, what: str, other: str
+) -> None:
+    """Two ways to one product agree, even where a tolerance lets each differ from the `dense` answer.
+
+    A few inputs may round to the other neighbour, so they need only be much nearer to each other than to that.
+    """
+    actual, reference = cell.read(actual), cell.read(reference)
+    apart, errors = relative_error(actual, reference), [relative_error(side, dense) for side in (actual, reference)]
+    assert apart <= 2 * rounding(cell.dtype) + max(errors) / 2, (
+        f"{what}: it differs by {apart:.2g} from {other}. From the dense answer, the two differ by {errors[0]:.2g} "
+        f"and {errors[1]:.2g}"
+    )
 
 
 def other_dtype(cell: Cell) -> torch.dtype:

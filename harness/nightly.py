@@ -15,6 +15,7 @@ from torchconform.builds.store import environment_for
 from torchconform.reports.analysis import findings
 from torchconform.reports.analysis.diff import Diff, compare
 from torchconform.reports.analysis.history import collect
+from torchconform.reports.analysis.uses import judge_uses
 from torchconform.reports.errors import UsageError
 from torchconform.reports.files import (
     PAGE_FILE,
@@ -107,6 +108,7 @@ class Night:
                 break
             again.update({cell.id: cell for cell in rerun.cells})
         results.cells = [_settle(cell, again.get(cell.id)) for cell in results.cells]
+        results.uses = judge_uses(results.cells)
 
     def _completed(self, command: str) -> str:
         """A bisect command with what only the night knows: its cases, its index and its extra packages."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torchconform.reports.format.uses import USES
+
 if TYPE_CHECKING:
     import torch
 
@@ -28,6 +30,8 @@ class Subject:
         max_error: The largest relative error of Gaussian values that are built and read back.
         trainable: Whether it receives gradients. None finds out by trying.
         package: The distribution that it needs. Its version goes into the report.
+        uses: What it promises to be good for. Only the general cases and those uses' cases then run, and a use
+            that is blocked fails the run. None promises nothing, and runs every case.
     """
 
     build: Callable[[torch.Tensor], torch.Tensor]
@@ -38,6 +42,11 @@ class Subject:
     max_error: float = 0.5
     trainable: bool | None = None
     package: str | None = None
+    uses: Collection[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.uses is not None and (isinstance(self.uses, str) or not self.uses or not set(self.uses) <= set(USES)):
+            raise ValueError(f"uses must be a list of names from {', '.join(USES)}, not {self.uses!r}")
 
 
 def clone(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,6 +87,13 @@ def torchao_int8(dense: torch.Tensor) -> torch.Tensor:
     return Int8Tensor.from_hp(dense, PerRow())
 
 
+def torchao_int8_dynamic(dense: torch.Tensor) -> torch.Tensor:
+    from torchao.quantization import PerRow
+    from torchao.quantization.quantize_.workflows import Int8Tensor, QuantizeTensorToInt8Kwargs
+
+    return Int8Tensor.from_hp(dense, PerRow(), act_quant_kwargs=QuantizeTensorToInt8Kwargs(PerRow()))
+
+
 def torchao_intx(dense: torch.Tensor) -> torch.Tensor:
     import torch
     from torchao.quantization.quantize_.workflows import IntxUnpackedToInt8Tensor
@@ -103,6 +119,7 @@ BUILT_IN = {
     "two-tensor": Subject(two_tensor, read=read_two_tensor, trainable=True),
     "torchao-nf4": Subject(torchao_nf4, read=read_torchao_nf4, package="torchao"),
     "torchao-int8": Subject(torchao_int8, package="torchao"),
+    "torchao-int8-dynamic": Subject(torchao_int8_dynamic, tolerance=0.02, package="torchao"),
     "torchao-intx": Subject(torchao_intx, package="torchao"),
     "torchao-float8": Subject(torchao_float8, package="torchao"),
     "quanto-int8": Subject(quanto_int8, package="optimum-quanto"),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchconform.nf4.convert import DTYPES
-from torchconform.nf4.geometry import as_piece, dense, same_order, stand_in
+from torchconform.nf4.geometry import as_columns, as_piece, dense, same_order, stand_in
 from torchconform.nf4.internals import (
     Op,
     inference_like,
@@ -78,9 +78,11 @@ def dequantize(op: Op, tensor: NF4Tensor) -> Tensor:
 
 @implements(aten.clone.default, aten._to_copy.default)
 def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
-    """Copy the packed bytes. A copy that reorders or skips values would break up blocks, so it is dense."""
+    """Copy the packed bytes. A copy that would break up blocks is dense."""
     like = _layout_of_copy(tensor, options)
-    if not _stays_packed(tensor, like):
+    if like.dtype in DTYPES and (columns := as_columns(tensor)) and like.is_contiguous():
+        tensor = tensor.over(columns, tensor.dtype, like.shape, like.stride())
+    if not _stays_packed(tensor, like) or _needs_a_gradient(tensor):
         return op(dense(tensor), **options)
     placement = {name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)}
     if placement.get("device") == tensor.device:
@@ -120,7 +122,7 @@ def new_zeros(op: Op, tensor: NF4Tensor, size: Sequence[int], **options: Any) ->
 def pad(op: Op, tensor: NF4Tensor, widths: Sequence[int], value: float = 0) -> Tensor:
     """Rows of zeros at the end, which is how DTensor evens out shards, leave the rest packed."""
     at_the_end = len(widths) == 2 * tensor.dim() > 0 and not any(widths[:-1]) and widths[-1] >= 0
-    if not (at_the_end and value == 0 and tensor.is_contiguous()):
+    if not (at_the_end and value == 0 and tensor.is_contiguous()) or _needs_a_gradient(tensor):
         return op(dense(tensor), widths, value)
     padded = tensor.new_zeros((tensor.shape[0] + widths[-1], *tensor.shape[1:]))
     padded.narrow(0, 0, tensor.shape[0]).copy_(tensor)
@@ -130,6 +132,11 @@ def pad(op: Op, tensor: NF4Tensor, widths: Sequence[int], value: float = 0) -> T
 def _layout_of_copy(tensor: NF4Tensor, options: dict[str, Any]) -> Tensor:
     memory_format = options.get("memory_format") or torch.preserve_format
     return torch.empty_like(stand_in(tensor), dtype=options.get("dtype"), memory_format=memory_format)
+
+
+def _needs_a_gradient(tensor: NF4Tensor) -> bool:
+    """A compiled backward expects a gradient of the result's own type, and gradients are always dense."""
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _stays_packed(tensor: NF4Tensor, like: Tensor) -> bool:
@@ -156,3 +163,9 @@ def pin_memory(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> NF4Tenso
 @implements(aten.is_pinned.default)
 def is_pinned(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> bool:
     return all(op(inner, *args, **kwargs) for inner in tensor.packed.tensors)
+
+
+@implements(aten.record_stream.default)
+def record_stream(op: Op, tensor: NF4Tensor, stream: torch.Stream) -> None:
+    for inner in tensor.packed.tensors:
+        op(inner, stream)

@@ -150,18 +150,19 @@ class Packed:
                 values[tile] = codec.decode_values(codes[tile], scales[tile])
         return values.as_strided(size, stride, (self.grid.phase + offset) % block_size)
 
-    def overwrite(self, source: "Packed") -> None:
+    def overwrite(self, source: "Packed", non_blocking: bool = False) -> None:
         for old, new in zip(self.tensors, source.tensors, strict=True):
-            old.copy_(new)
+            old.copy_(new, non_blocking)
 
-    def splice(self, at: int, piece: "Piece") -> None:
+    def splice(self, at: int, piece: "Piece", non_blocking: bool = False) -> None:
         """Copy the codes and scales of `piece`, which must have the grid of this place.
 
-        Other values that share a group with the piece keep their codes, but get its scales.
+        Other values that share a group with the piece keep their codes, but get its scales. Only a copy of
+        the whole storage can do without waiting.
         """
         source = piece.packed
         if piece.length == self.length == source.length:
-            self.overwrite(source)
+            self.overwrite(source, non_blocking)
             return
         here, there = (at, at + piece.length), (piece.start, piece.start + piece.length)
         self.group_scales[self.grid.groups(*here)] = source.group_scales[source.grid.groups(*there)]

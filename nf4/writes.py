@@ -44,7 +44,7 @@ def copy_(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
     if isinstance(place.packed, LoadTarget):
         place.packed.receive(place.start, piece)
     else:
-        place.packed.splice(place.start, piece)
+        place.packed.splice(place.start, piece, non_blocking)
     place.packed.blank = False
     return target
 

@@ -51,11 +51,12 @@ def save_results(results: Results, path: Path) -> None:
 
 
 def _lines(results: Results) -> Iterator[str]:
-    """One cell to a line, so that grep and a text diff work on the file."""
+    """One cell or use to a line, so that grep and a text diff work on the file."""
     yield f'{{\n  "format": {FORMAT},\n'
     for name, value in vars(results).items():
-        if name != "cells":
+        if name not in ("uses", "cells"):
             yield f'  "{name}": {json.dumps(value)},\n'
+    yield '  "uses": [' + ",".join(f"\n    {json.dumps(vars(use))}" for use in results.uses) + "\n  ],\n"
     yield '  "cells": ['
     for index, cell in enumerate(results.cells):
         yield ("," if index else "") + "\n    " + json.dumps({"id": str(cell.id), **vars(cell)}, default=vars)

@@ -138,3 +138,11 @@ def test_the_budget_is_what_either_control_needs():
 
 def test_a_recompile_for_an_equivalent_input_is_wrong():
     assert "second, equivalent input" in judge(trial(later=1, recompiles=1)).message
+
+
+def test_each_stage_is_compared_with_the_control_at_that_stage():
+    later = replace(RAISED, message="not here either", gist="not here either")
+    earlier = {TrialKey("dynamo"): trial(RAISED), TrialKey("dynamo", Control.WRAPPER): trial(RAISED)}
+    assert judge(trial(later), wrapper=trial(later), mode="aot_eager", others=earlier).outcome == "torch_limit"
+    del earlier[TrialKey("dynamo", Control.WRAPPER)]
+    assert judge(trial(later), wrapper=trial(later), mode="aot_eager", others=earlier).outcome == "error"

@@ -231,3 +231,17 @@ def test_a_gpu_that_does_not_work_fails_the_run_and_spares_the_cpu(tmp_path):
         "run", "--subject=own:make", *ONE_CELL, "--mode=mine", "--device=cpu", cwd=tmp_path, **variables
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_batch_goes_on_after_a_kernel_is_loaded_and_shares_generated_code(tmp_path):
+    """Losing either changes no verdict, and makes every Inductor cell slower."""
+    notes = "os.getpid(), torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit']"
+    make = f"def make(dense):\n    print({notes}, file=open('notes', 'a'))\n    return to_nf4(dense)\n"
+    write(tmp_path / "mine.py", f"import os, torch\nfrom torchconform.nf4 import to_nf4\n{make}")
+    cases = ["--case=linear.bias", "--case=linear.keyword_bias", "--case=linear.plain"]
+    done = torchconform("run", "--subject=mine:make", *cases, "--mode=inductor", "--dtype=float32", "-n1", cwd=tmp_path)
+    assert done.returncode == 0
+    notes = [line.split() for line in (tmp_path / "notes").read_text().splitlines()]
+    # One process tried the subject, and one ran the three cells.
+    assert len({pid for pid, _ in notes}) == 2
+    assert notes[-1][1] != "0"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from driving import python, torchconform, write
 
+from torchconform.reports.format.uses import USES
 from torchconform.reports.storage import load_results
 
 ROOT = Path(__file__).parent.parent
@@ -16,11 +17,14 @@ SUBCLASS_LIMITS = PLAIN_LIMITS | {
     "alias.inputs_that_alias": BELOW_DYNAMO,
     "backward.write_before_backward": BELOW_DYNAMO,
     "view.slice_of_sliced_input": BELOW_DYNAMO,
+    "checkpoint.safetensors_whole": {"eager"},
+    "compose.cond": {"dynamo", *BELOW_DYNAMO},
 }
 # What the reference refuses. docs/writing-a-subclass.md says why.
 REFUSALS = re.compile(
-    r"backward.optimizer_step|write.(in_place-.*|update-(?!fill).*|scale_a_part-.*|random|transpose_in_place)"
-    r"|write.(through-rows|through-columns|zero_a_part-columns)"
+    r"backward.optimizer_step|write.(in_place-.*|update-(?!fill|assign$).*|scale_a_part-.*|random|transpose_in_place)"
+    r"|write.(through-rows|through-columns|zero_a_part-columns|load_in_parts-columns)"
+    r"|training.(?!gradient_through).*|adapters.merge|ddp.(all_gather|collective-(?!broadcast).*)"
 )
 
 
@@ -46,6 +50,8 @@ def test_the_reference_passes(tmp_path):
     assert done.returncode == 0
     cells = load_results(tmp_path).cells
     assert all(cell.outcome == "unsupported" for cell in cells if REFUSALS.fullmatch(cell.case))
+    uses = {(use.use, use.status) for use in load_results(tmp_path).uses}
+    assert uses == {(use, "blocked" if use == "training" else "works") for use in USES}
     assert all(cell.graphs for cell in cells if cell.outcome == "pass" and cell.mode != "eager")
 
 
@@ -66,9 +72,12 @@ def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
         for cell in load_results(tmp_path / "conformance-report").cells
         if cell.outcome != "pass"
     }
-    without_hooks = {(f"fsdp2.{name}", "not_run") for name in ("checkpoint", "full_state_dict", "share")}
-    # An exported program cannot return a subclass once that is unrolled.
-    assert others - {("context.export", "torch_limit")} == without_hooks
+    shares = ("share", "share_under-cpu_offload", "share_under-mixed_precision")
+    without_hooks = {(f"fsdp2.{name}", "not_run") for name in ("checkpoint", "full_state_dict", *shares)}
+    # An exported program cannot return a subclass once that is unrolled, and no wrapper has memory of its own.
+    exports = ("context.export", "export.dynamic_batch-strict", "export.dynamic_batch-non_strict")
+    limits = {(name, "torch_limit") for name in (*exports, "checkpoint.safetensors_whole", "compose.derivative-jvp")}
+    assert others - limits == without_hooks
 
 
 @pytest.mark.parametrize("subject", ["rowwise:make", "affine:make"])

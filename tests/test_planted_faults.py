@@ -1,14 +1,11 @@
 """Each fault is caught by the cell named for it, and that cell does not fail without the fault."""
 
-from pathlib import Path
-
 import pytest
 from driving import judging, python
 from planted.faults import FAULTS
 
 from torchconform.plan.catalog import BUILT_IN_FOLDER, case_files, topic_of
 
-PLANTED = Path(__file__).parent / "planted"
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
 
@@ -21,7 +18,7 @@ def judge(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     for fault in FAULTS:
         fault.write(folder)
-        (folder / f"{fault.base}.py").write_text((PLANTED / f"{fault.base}.py").read_text())
+        (folder / f"{fault.base}.py").write_text(fault.sound_source)
     with judging(folder, cell=[cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]) as judged:
         yield judged
 
@@ -30,7 +27,7 @@ def judge(tmp_path_factory):
 def test_is_caught(judge, fault):
     assert judge(sound_cell(fault)).outcome in ("pass", "unsupported")
     result = judge(fault.cell)
-    assert result.outcome in ("wrong", "error"), result.message
+    assert result.outcome in ("wrong", "error", "crash"), result.message
     assert fault.says
     assert fault.says in f"{result.cause} {result.message}"
 
@@ -80,6 +77,9 @@ def test_records_recompiles_beside_the_plain_count(judge):
         ("specializes_on_batch", "3 graphs"),
         ("unflatten_drops_the_zero", "values differ"),
         ("gathers_the_wrong_scales", "the output or the loss"),
+        ("collectives_are_lost", "after the collective"),
+        ("copy_stays_packed_with_a_gradient", "tangent"),
+        ("cache_key_has_an_id", "misses the warm compile cache"),
     ],
 )
 def test_repro_fails_with_the_fault_and_passes_without(judge, tmp_path, name, says):

@@ -49,11 +49,13 @@ def main(arguments: argparse.Namespace) -> int:
     options = cell_options(arguments)
     options += ["-n", arguments.n] if arguments.n else []
     options += [f"--expect={arguments.expect}"] if arguments.expect else []
+    # A second run of the failing cells must hold them to the same promise.
+    options += [f"--use={use}" for use in arguments.use]
     night = Night(
         package=package,
         index=choose_index(arguments.index_url, nightly=True),
         extras=with_missing_packages(arguments.extras, subjects, package),
-        filters=[f"--{name}={value}" for name in FILTERS for value in getattr(arguments, name)],
+        filters=[f"--{name}={value}" for name in FILTERS if name != "use" for value in getattr(arguments, name)],
         options=options,
         subjects=subjects,
         examples=arguments.explore,

@@ -1,6 +1,7 @@
 import argparse
 from pathlib import Path
 
+from torchconform.reports.analysis.uses import judge_uses
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.shards import merge, missing
 from torchconform.reports.render.page import write_report
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     shards = {path: load_results(path) for path in distinct_files(arguments.results)}
     results = merge(shards)
+    if any(run.shard for run in shards.values()):
+        results.uses = judge_uses(results.cells)
     target = results_file(arguments.report).resolve()
     if missing(shards) and any(path.resolve() == target for path in shards):
         raise UsageError(f"an incomplete merge would replace the shard in {arguments.report}: use another folder")

@@ -19,12 +19,14 @@ from torchconform.engine.once import Once
 from torchconform.engine.pool import Pool
 from torchconform.engine.setup import Setup
 from torchconform.plan.catalog import Case, is_built_in
+from torchconform.plan.modes import runs_in
 from torchconform.plan.options import Isolation
 from torchconform.plan.selection import DEVICES, Offer, Selection
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import FAILURES, CellId, CellResult
 from torchconform.verdict.compiling import COMPILER_CHECKS, graph_budget
 from torchconform.verdict.judge import Verdict, judge
+from torchconform.verdict.promises import held_to
 from torchconform.verdict.records import Missing, Purpose, Trial, TrialKey, Trials
 
 T = TypeVar("T")
@@ -88,20 +90,19 @@ class Engine:
     def judge(self, cell: CellId, case: Case, asker: Connection | None = None) -> CellResult:
         """Raises `Abandoned` if `asker` is closed first."""
         if obstacle := self.setup.obstacle(cell, case.settings):
-            return CellResult(*cell, "not_run", message=obstacle, rule=case.rule)
-        self.setup.wait_for_mode(cell.mode, cell.device)
-        started = time.perf_counter()
-        if (cell, case) in self._judged:
-            # It is being run again, as by --reruns, and must not get its old answer.
-            self._records = {
-                key: trial for key, trial in list(self._records.items()) if key[:2] != (cell.subject, case)
-            }
-        self._judged.add((cell, case))
-        result = self._verdict(cell, case, asker).result
-        if cell.mode != "eager" and (settings := self.setup.settings.get(cell.subject)):
-            result.note = "; ".join(filter(None, [result.note, f"{cell.subject} sets {', '.join(settings)}"]))
-        result.seconds = round(time.perf_counter() - started, 3)
-        return result
+            result = CellResult(*cell, "not_run", message=obstacle, rule=case.rule)
+        else:
+            result = self._run_cell(cell, case, asker)
+        if not (case.settings.essential and is_built_in(case.path)):
+            return result
+        offer = self.setup.offer
+        promise = self.selection.promise(cell.subject, offer)
+        # A use's essential cases are all in one file.
+        essential = [c for c in self.cases(case.path) if c.settings.essential and c.is_wanted_under(promise)]
+        if case in essential:
+            result.essential_to = case.settings.uses[0]
+            result.essential_cases = sum(runs_in(each, cell.mode) for each in essential)
+        return held_to(promise, offer.dtypes.get(cell.subject, []), result)
 
     def repro(self, case: Case, result: CellResult) -> str:
         """A standalone script for a cell that has been judged."""
@@ -138,6 +139,21 @@ class Engine:
         if any(os.strerror(errno.ENOSPC) in problem.traceback for problem in trial.problems):
             raise UsageError(f"the disk is full: cells write to {tempfile.gettempdir()} and {cache_folder()}")
         return trial
+
+    def _run_cell(self, cell: CellId, case: Case, asker: Connection | None) -> CellResult:
+        self.setup.wait_for_mode(cell.mode, cell.device)
+        started = time.perf_counter()
+        if (cell, case) in self._judged:
+            # It is being run again, as by --reruns, and must not get its old answer.
+            self._records = {
+                key: trial for key, trial in list(self._records.items()) if key[:2] != (cell.subject, case)
+            }
+        self._judged.add((cell, case))
+        result = self._verdict(cell, case, asker).result
+        if cell.mode != "eager" and (settings := self.setup.settings.get(cell.subject)):
+            result.note = "; ".join(filter(None, [result.note, f"{cell.subject} sets {', '.join(settings)}"]))
+        result.seconds = round(time.perf_counter() - started, 3)
+        return result
 
     def _verdict(self, cell: CellId, case: Case, asker: Connection | None) -> Verdict:
         own, decide = TrialKey(cell.mode), functools.partial(judge, cell, case)

@@ -18,8 +18,10 @@ class Machine:
 
 @dataclass(frozen=True)
 class SubjectFacts:
-    # The first dtype that it takes.
-    dtype: str
+    # Those that it can be built in.
+    dtypes: list[str]
+    # The uses that its `Subject` promises.
+    promise: tuple[str, ...]
     # Its distribution, if it names one.
     package: str | None
     # The compiler's settings that its module changes, each as `name = value`.

@@ -28,11 +28,12 @@ GRACE_SECONDS = 3
 _PATIENCE_SECONDS = 15
 _FORK_SECONDS = 60
 
+# Whatever its value, even an empty one, this would overrule worker/shortcuts.py.
+_REMOVED_VARIABLE = "TORCHINDUCTOR_FX_GRAPH_CACHE"
 _VARIABLES = {
     # These caches are not keyed by a subclass's source, and would go on running its old code. The first is not
     # forced off, so that worker/shortcuts.py can use it within one run.
     "TORCHINDUCTOR_FX_GRAPH_CACHE_DEFAULT": "0",
-    "TORCHINDUCTOR_FX_GRAPH_CACHE": "",
     "TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0",
     "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
     "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
@@ -89,7 +90,7 @@ class Process:
             child = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), device, *path],
                 cwd=cwd,
-                env=variables | _VARIABLES,
+                env={name: value for name, value in variables.items() if name != _REMOVED_VARIABLE} | _VARIABLES,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -13,15 +13,13 @@ from torchconform.engine.once import Once
 from torchconform.engine.pool import TEAMS_PER_GPU, cores
 from torchconform.engine.process import Process
 from torchconform.plan.catalog import BUILT_IN_FOLDER, Settings, case_files
+from torchconform.plan.modes import OTHER_MODES, abilities
 from torchconform.plan.selection import Offer, Selection
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import STAGES, CellId
 from torchconform.subjects import BUILT_IN
 
 T = TypeVar("T")
-
-# The modes that are not a backend of torch.compile. Each is named after the distribution that it needs.
-_OTHER_COMPILERS = {"thunder": "lightning-thunder"}
 
 
 @functools.cache
@@ -41,7 +39,7 @@ class Setup:
         self._machine = root.machine()
         self.environment = dict(self._machine.environment)
         self.problems: list[str] = []
-        self.offer = Offer(["cpu", "cuda"] if self._machine.gpus else ["cpu"], {})
+        self.offer = Offer(["cpu", "cuda"] if self._machine.gpus else ["cpu"])
         devices = [device for device in self.offer.devices if device in (selection.devices or self.offer.devices)]
         modes = [mode for mode in selection.modes if not _missing_compiler(mode)]
         # A mode that the root does not know may be a backend that a subject's module registers.
@@ -81,7 +79,7 @@ class Setup:
         return ""
 
     def wait_for_mode(self, mode: str, device: str) -> None:
-        if (mode, device) == ("inductor", "cpu"):
+        if abilities(mode).builds_kernels and device == "cpu":
             self._once("header", self._build_header)
 
     def require_mode(self, mode: str, device: str) -> None:
@@ -98,10 +96,11 @@ class Setup:
     def _prepare_root(self, modes: list[str], devices: list[str]) -> None:
         """Warm up what every worker will be forked from. Other processes use the second core meanwhile."""
         launcher, cold = self._launcher, []
-        if "inductor" in modes and "cpu" in devices:
+        kernel_modes = [mode for mode in modes if abilities(mode).builds_kernels]
+        if kernel_modes and "cpu" in devices:
             root = launcher.ask_torch(launcher.root, "looking for a C++ compiler")
             self.environment["compiler"], self._has_header = root.compiler()
-            cold = [] if self._has_header else ["inductor"]
+            cold = [] if self._has_header else kernel_modes
         if not (set(modes) - {"eager"} or self._own_modes):
             return
         launcher.ask_torch(launcher.root, "importing Dynamo").import_dynamo()
@@ -112,7 +111,7 @@ class Setup:
         canary = launcher.new_process(None, "cpu") if launcher.can_fork(launcher.root) else launcher.root
         seeing = _in_background(lambda: launcher.ask_torch(canary, "running the canary").canary())
         for mode in modes if "cpu" in devices and launcher.can_fork(launcher.root) else ():
-            if mode == "inductor":
+            if mode in kernel_modes:
                 launcher.ask_torch(launcher.root, "importing Inductor").import_inductor()
             if mode not in cold:
                 launcher.warm_up(launcher.root, mode)
@@ -142,7 +141,8 @@ class Setup:
             if isinstance(facts, str):
                 self._obstacles[name, device] = facts
                 continue
-            self.offer.first_dtypes.setdefault(name, facts.dtype)
+            self.offer.dtypes.setdefault(name, facts.dtypes)
+            self.offer.promises[name] = facts.promise
             if facts.package and (version := installed_version(facts.package)):
                 self.environment[facts.package] = version
             if facts.settings:
@@ -154,7 +154,7 @@ class Setup:
         self.problems += dict.fromkeys(self._obstacles.values())
         for mode, registrants in self._own_modes.items():
             if not registrants:
-                choices = ", ".join([*STAGES, *_OTHER_COMPILERS])
+                choices = ", ".join([*STAGES, *OTHER_MODES])
                 raise UsageError(f"unknown mode {mode!r}: choose from {choices} or a registered backend")
 
     def _try_subject(self, name: str, device: str) -> SubjectFacts | str:
@@ -181,4 +181,5 @@ def _missing_package(subject: str) -> str:
 
 
 def _missing_compiler(mode: str) -> str:
-    return mode if mode in _OTHER_COMPILERS and not installed_version(_OTHER_COMPILERS[mode]) else ""
+    package = abilities(mode).package
+    return mode if package and not installed_version(package) else ""

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torchconform.cases
+from torchconform.reports.format.uses import USES
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
 DTYPES = ("float32", "bfloat16", "float16")
+# Not a use by itself: it stands for whichever of `adapters` and `training` is promised.
+GRADIENTS = "gradients"
 BUILT_IN_FOLDER = Path(torchconform.cases.__file__).resolve().parent
 
 
@@ -32,6 +35,12 @@ class Settings:
     threads: int = 1
     # A distribution without which the case is `not_run`.
     needs: str = ""
+    # The scenario makes Dynamo start afresh each time, as a new optimizer does, so it is not run a second time.
+    runs_once: bool = False
+    # The uses that it belongs to. Under a promise it runs only if all of them are promised.
+    uses: tuple[str, ...] = ()
+    # It is one of the cases that decide whether the first of those uses works.
+    essential: bool = False
 
     def __post_init__(self) -> None:
         # A mistake here would otherwise leave the case without cells, and nothing would say so.
@@ -39,8 +48,10 @@ class Settings:
             raise TypeError(f"modes must be a tuple, such as ({self.modes!r},)")
         if not set(self.dtypes) <= set(DTYPES):
             raise ValueError(f"dtypes must be a tuple of names from {DTYPES}, not {self.dtypes!r}")
+        if isinstance(self.uses, str) or not set(self.uses) <= {*USES, GRADIENTS}:
+            raise ValueError(f"uses must be a tuple of names from {(*USES, GRADIENTS)}, not {self.uses!r}")
         # A case is a key of dicts, so lists become tuples.
-        vars(self).update(modes=tuple(self.modes), dtypes=tuple(self.dtypes))
+        vars(self).update(modes=tuple(self.modes), dtypes=tuple(self.dtypes), uses=tuple(self.uses))
 
 
 def settings(**options: Any) -> Callable[[Function], Function]:
@@ -60,6 +71,11 @@ def settings(**options: Any) -> Callable[[Function], Function]:
 def eager_only(function: Function) -> Function:
     """For a case that has nothing to compile."""
     return settings(modes=("eager",))(function)
+
+
+def part_of(*uses: str) -> Callable[[Function], Function]:
+    """For a case that only matters to someone who wants all of these uses, beside those in its file's USES."""
+    return settings(uses=uses)
 
 
 def each(variants: Mapping[Any, Any]) -> Callable[[Function], Function]:
@@ -90,6 +106,16 @@ class Case:
     # Set by COMPILE_IN_ONE_DTYPE = True in a topic whose rules have little to do with the dtype. Its compiled
     # cells then run in the other dtypes only when those are asked for.
     compile_in_one_dtype: bool = False
+    # Set by NEEDS_DYNAMO = True in a topic whose rules are about torch.compile's guards and caches.
+    needs_dynamo: bool = False
+
+    @property
+    def passes_gradients(self) -> bool:
+        return bool({GRADIENTS, "adapters", "training"}.intersection(self.settings.uses))
+
+    def is_wanted_under(self, promise: tuple[str, ...]) -> bool:
+        covered = {*promise, GRADIENTS} if {"adapters", "training"}.intersection(promise) else set(promise)
+        return not promise or covered.issuperset(self.settings.uses)
 
 
 def topic_of(path: Path) -> str:

@@ -70,7 +70,12 @@ class Plan:
         if missing := [cell for cell in self._selection.cells if cell not in self.cells]:
             raise UsageError(f"there is no cell {missing[0]}: its case does not run in that mode or dtype")
         if not self.cells:
-            raise UsageError("no cell is selected: the chosen cases do not run in the chosen modes and dtypes")
+            offer = self._source.offer()
+            has_promise = any(self._selection.promise(subject, offer) for subject in self._selection.subjects)
+            outside = ", or belong to a use that is not promised" if has_promise else ""
+            raise UsageError(
+                f"no cell is selected: the chosen cases do not run in the chosen modes and dtypes{outside}"
+            )
         if int(self._selection.shard.partition("/")[2] or 1) > len(self.cells):
             raise UsageError(f"--shard {self._selection.shard} asks for more shards than the {len(self.cells)} cells")
 

@@ -4,14 +4,16 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from torchconform.plan.catalog import DTYPES, Case, topic_of
+from torchconform.plan.modes import OTHER_MODES, runs_in
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import STAGES, CellId
+from torchconform.reports.format.uses import USES
 from torchconform.subjects import BUILT_IN
 
 DEVICES = ("cpu", "cuda")
@@ -20,9 +22,10 @@ DEVICES = ("cpu", "cuda")
 FILTERS = {
     "subject": ("S", f"module:attribute, or one of {', '.join(BUILT_IN)} (default: nf4)"),
     "case": ("GLOB", "a topic, or cases such as 'linear.*' (default: all)"),
-    "mode": ("M", f"a registered backend, thunder, or one of {', '.join(STAGES)} (default: these four)"),
+    "mode": ("M", f"{', '.join(STAGES)} (default: these four), {', '.join(OTHER_MODES)}, or a registered backend"),
     "dtype": ("D", f"{', '.join(DTYPES)} (default: all, but some topics compile in one)"),
     "device": ("D", "cpu or cuda (default: those present)"),
+    "use": ("NAME", f"promise that this works, and run only the general cases and its own: {', '.join(USES)}"),
     "cell": ("ID", "one cell, as subject/case/dtype/device/mode"),
 }
 
@@ -41,10 +44,11 @@ def _choices(kind: str, given: Iterable[str], known: Iterable[str], also: str = 
 
 @dataclass
 class Offer:
-    """What only a process with torch can tell: the devices present, and the first dtype that each subject takes."""
+    """What only a process with torch can tell: the devices present, and what each subject takes and promises."""
 
     devices: list[str]
-    first_dtypes: dict[str, str]
+    dtypes: dict[str, list[str]] = field(default_factory=dict)
+    promises: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Selection:
     devices: tuple[str, ...]
     cells: tuple[CellId, ...]
     shard: str
+    uses: tuple[str, ...]
 
     @classmethod
     def of(cls, **filters: list[str]) -> "Selection":
@@ -65,7 +70,7 @@ class Selection:
     @classmethod
     def from_options(cls, options: Any) -> "Selection":
         cells = tuple(dict.fromkeys(map(CellId.parse, options.cell)))
-        given = {name: tuple(dict.fromkeys(getattr(options, name))) for name in FILTERS if name != "cell"}
+        given = {name: tuple(dict.fromkeys(getattr(options, name))) for name in FILTERS if name not in ("cell", "use")}
         if cells:
             if other := next((name for name, values in given.items() if values), None):
                 raise UsageError(f"--cell names whole cells, so it cannot be combined with --{other}")
@@ -77,6 +82,7 @@ class Selection:
             BUILT_IN,
             ", or module:attribute",
         )
+        _choices("use", options.use, USES)
         _choices("dtype", given["dtype"], DTYPES)
         _choices("device", given["device"], DEVICES)
         shard = re.fullmatch(r"(\d+)/(\d+)", options.shard or "1/1")
@@ -90,6 +96,7 @@ class Selection:
             devices=given["device"],
             cells=cells,
             shard=options.shard and f"{int(shard[1])}/{int(shard[2])}",
+            uses=tuple(dict.fromkeys(options.use)),
         )
 
     def may_want(self, file: Path) -> bool:
@@ -97,15 +104,20 @@ class Selection:
         topics = [glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0] for glob in self.globs]
         return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
 
+    def promise(self, subject: str, offer: Offer) -> tuple[str, ...]:
+        """The uses that must work. Empty if nothing is promised. --use replaces what the `Subject` says."""
+        return self.uses or offer.promises.get(subject, ())
+
     def cells_of(self, case: Case, offer: Offer) -> list[CellId]:
         if self.globs and not any(matches(case.name, glob) for glob in self.globs):
             return []
-        modes = [mode for mode in self.modes if mode in (case.settings.modes or self.modes)]
+        modes = [mode for mode in self.modes if runs_in(case, mode)]
         dtypes = [dtype for dtype in self.dtypes or DTYPES if dtype in (case.settings.dtypes or DTYPES)]
-        product = itertools.product(self.subjects, [case.name], dtypes, self.devices or offer.devices, modes)
+        subjects = [name for name in self.subjects if self.cells or case.is_wanted_under(self.promise(name, offer))]
+        product = itertools.product(subjects, [case.name], dtypes, self.devices or offer.devices, modes)
         cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
         if case.compile_in_one_dtype and not self.dtypes:
-            return [c for c in cells if c.mode == "eager" or c.dtype == offer.first_dtypes.get(c.subject, DTYPES[0])]
+            return [c for c in cells if c.mode == "eager" or c.dtype == offer.dtypes.get(c.subject, DTYPES)[0]]
         return cells
 
 

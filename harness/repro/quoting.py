@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 # What the script has a stand-in for, and the decorators that only the harness reads.
-_LEFT_OUT = ("Cell", "each", "eager_only", "settings")
+_LEFT_OUT = ("Cell", "each", "eager_only", "part_of", "settings")
 
 
 @functools.cache

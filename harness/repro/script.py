@@ -6,11 +6,12 @@ import sys
 import jinja2
 
 from torchconform.plan.catalog import Case
+from torchconform.plan.modes import abilities
 from torchconform.reports.format.results import CellResult
 from torchconform.reports.text import one_line
 from torchconform.repro.quoting import Quotes
 from torchconform.subjects import BUILT_IN, Subject
-from torchconform.trial import compare
+from torchconform.trial import compare, exporting
 from torchconform.trial.case_files import load_module
 from torchconform.trial.loading import load_subject, subject_attribute
 from torchconform.trial.modes import OTHER_COMPILERS
@@ -37,12 +38,15 @@ def script(case: Case, result: CellResult, environment: dict[str, str], budget: 
     if compares := uses("assert_matches_dense") or uses("assert_agrees"):
         quotes.add(compare, "snapshots")
         quotes.add(compare, "difference")
+    if exports := not abilities(result.mode).just_in_time:
+        quotes.add(exporting, "exported")
     breaks_on_purpose = case.settings.may_break or case.settings.counts_only
     by_dynamo = result.mode != "eager" and result.mode not in OTHER_COMPILERS
     # Not fullgraph=True, under which Dynamo traces calls, such as .item(), that break the graph by default.
     one_graph = by_dynamo and result.check in ("graph break", "") and not breaks_on_purpose
     counts = by_dynamo and result.check in COMPILER_CHECKS and not one_graph
     twice = counts or result.message.startswith(SECOND_ROUND) or not result.failed
+    twice = twice and not (exports or case.settings.runs_once)
     needed = {
         "import torch": True,
         "import faulthandler": result.outcome == "timeout",
@@ -66,6 +70,8 @@ def script(case: Case, result: CellResult, environment: dict[str, str], budget: 
         subject=subject,
         tolerance=load_subject(result.subject).tolerance,
         backend=repr("eager" if result.mode == "dynamo" else result.mode),
+        mode=repr(result.mode),
+        exports=exports,
         one_graph=one_graph,
         budget=budget if counts else None,
         timeout=timeout,

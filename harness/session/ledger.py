@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from torchconform.plan import expectations
+from torchconform.reports.analysis.uses import judge_uses
 from torchconform.reports.format.results import CellId, CellResult, Results
 from torchconform.reports.render.terminal import summary
 
@@ -44,6 +45,7 @@ class Ledger:
 
         results = self.results
         results.cells = [self._cells[cell] for cell in sorted(self._cells)]
+        results.uses = [] if results.shard else judge_uses(results.cells)
         results.seconds = round(time.monotonic() - self._clock, 3)
         if unfinished:
             results.problems.append(f"The run was interrupted: {len(self)} of {len(self) + unfinished} cells finished.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchconform.plan.catalog import Case, Settings, topic_of
+from torchconform.plan.catalog import Case, Settings, is_built_in, topic_of
 from torchconform.reports.errors import UsageError
 from torchconform.trial.assertions import NoteStatements, Reached
 
@@ -61,6 +61,10 @@ def _cases_of(function: Any, name: str, path: Path) -> list[Case]:
     parameters = list(inspect.signature(function).parameters)
     if parameters[:1] != ["cell"] or len(parameters) != (2 if variants else 1):
         raise UsageError(f"{name} in {path} must take `cell`, and a second argument only with @each")
+    module, options = load_module(path), getattr(function, "settings", {})
+    # A user's own test module may have a USES that means something else.
+    topics_uses = getattr(module, "USES", ()) if is_built_in(path) else ()
+    settings = Settings(**options | {"uses": (*topics_uses, *options.get("uses", ()))})
     rule, _, hint = (inspect.getdoc(function) or name).partition("\n\n")
     return [
         Case(
@@ -70,8 +74,9 @@ def _cases_of(function: Any, name: str, path: Path) -> list[Case]:
             variant=variant,
             rule=" ".join(rule.split()),
             hint=" ".join(hint.split()),
-            settings=Settings(**getattr(function, "settings", {})),
-            compile_in_one_dtype=getattr(load_module(path), "COMPILE_IN_ONE_DTYPE", False),
+            settings=settings,
+            compile_in_one_dtype=getattr(module, "COMPILE_IN_ONE_DTYPE", False),
+            needs_dynamo=getattr(module, "NEEDS_DYNAMO", False),
         )
         for variant in variants or [""]
     ]

@@ -14,6 +14,7 @@ from torchconform.trial import building
 from torchconform.trial.compare import Difference, Snapshot, difference, snapshots
 from torchconform.trial.evidence import StandInWatch
 from torchconform.trial.exceptions import Owners
+from torchconform.trial.modes import Compiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,11 +46,10 @@ class Cell:
     it gets the subclass, and the assertions compare. So a case must make the same calls each time.
     """
 
-    def __init__(
-        self, setting: Setting, twin: "Cell | None" = None, compiler: Callable[..., Any] | None = None
-    ) -> None:
+    def __init__(self, setting: Setting, twin: "Cell | None" = None, compiler: Compiler | None = None) -> None:
         self.subject, self.dtype, self.device = setting.subject, setting.dtype, setting.device
         self.is_twin, self.is_compiled = twin is None, compiler is not None
+        self.mode = compiler.mode if compiler else "eager"
         # The rest is the trial's, and no concern of a case.
         self.watch = StandInWatch()
         self.built: list[Built] = []

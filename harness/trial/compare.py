@@ -80,7 +80,9 @@ def difference(
             # Without the cap, a large tolerance would let a result of zeros pass.
             tolerance = min(depth * (max(least, rounding(twin.values.dtype)) + extra), 0.9)
             try:
-                assert_close(part.values, twin.values, 0.0 if exact and part.is_subclass else tolerance, what)
+                assert_close(
+                    part.values, twin.values, 0.0 if exact and part.is_subclass else tolerance, what, not exact
+                )
             except WrongValues as wrong:
                 message = str(wrong).replace(" differ,", " differ from the dense twin's,")
                 return Difference(f"values of {what}", message, wrong)

@@ -14,7 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torchconform.subjects import BUILT_IN, Subject
 from torchconform.verdict.records import Control
@@ -86,10 +86,15 @@ class Wrapper(torch.Tensor):
         # Packed data keeps its own dtype, so real subclasses hand _to_copy none, and Inductor treats that apart.
         if func is torch.ops.aten._to_copy.default and inner_options.get("dtype") == args[0].dtype:
             del inner_options["dtype"]
-        results = []
-        for name in ("first", "second"):
+
+        def on_inner(name: str) -> Any:
             inner_args, inner_kwargs = tree_map_only(cls, attrgetter(name), (args, inner_options))
-            results.append(func(*inner_args, **inner_kwargs))
+            return func(*inner_args, **inner_kwargs)
+
+        # A plain tensor is written to only once.
+        if func._schema.arguments[0].is_write and not any(isinstance(part, Wrapper) for part in tree_leaves(args[0])):
+            return on_inner("first")
+        results = on_inner("first"), on_inner("second")
         # A view is an inference tensor only if its base is one, whatever the current mode.
         other_mode = func.is_view and args[0].is_inference() != torch.is_inference_mode_enabled()
         with torch.inference_mode(args[0].is_inference()) if other_mode else contextlib.nullcontext():

@@ -2,10 +2,12 @@
 
 import dis
 import enum
+import inspect
 import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType, TracebackType
 from unittest import SkipTest
@@ -118,7 +120,9 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
     entries = _entries(root) or _entries(error)
     last, name = entries[-1], type(root).__name__
     owner, origin = owners(last.tb_frame), _name(last)
-    said = re.sub(r"\x1b\[\d+m", "", str(root).strip().partition("\n")[0])[:500]
+    # The first line, with those that only go on with its sentence.
+    first_line = re.split(r"\n(?![a-z]+ [a-z])|(?<![a-z,])\n", str(root).strip())[0].replace("\n", " ")
+    said = re.sub(r"\x1b\[\d+m", "", first_line)[:500]
     message, text = f"{name}: {said}", "".join(traceback.format_exception(error))[-6000:]
     gist = _gist(said, owners)
 
@@ -132,10 +136,11 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
         if isinstance(root, AssertionError) or _is_pytests(root, "Failed"):
             said = said or f"{traceback.extract_tb(last)[0].line} failed"
             values = sketch(root.values, root.tolerance) if isinstance(root, WrongValues) else None
-            return Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
+            broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
+            return replace(broken, explained_by=root.explained_by if isinstance(root, WrongValues) else 0)
     if may_be_refusal and _looks_like_refusal(root, owners):
-        cause = without_details(message)
-        return Problem("unsupported", "refusal", message, line=line, origin=origin, cause=cause, traceback=text)
+        refusal = Problem("unsupported", "refusal", message, line=line, origin=origin, traceback=text)
+        return replace(refusal, cause=without_details(message), refused_op=_refused_op(root, owners))
 
     own = [entry for entry in entries if owners(entry.tb_frame) is Owner.SUBJECT]
     if own and _name(own[-1]) not in _HOOKS:
@@ -164,6 +169,20 @@ def _looks_like_refusal(error: BaseException, owners: Owners) -> bool:
     if isinstance(error, NotImplementedError):
         return is_deliberate(error, owners)
     return isinstance(error, TypeError) and bool(UNANSWERED.search(str(error)) or _FROM_AN_OPERATOR.search(str(error)))
+
+
+def _refused_op(refusal: BaseException, owners: Owners) -> str:
+    """The innermost call that one of the subject's hooks was given, or the one that none of them answered."""
+    for entry in reversed(_entries(refusal)):
+        if owners(entry.tb_frame) is Owner.SUBJECT:
+            given = inspect.getargvalues(entry.tb_frame)
+            for value in (given.locals.get(name) for name in given.args):
+                if isinstance(value, torch._ops.OpOverload):
+                    return str(value.overloadpacket)
+                if _name(entry) in _HOOKS and inspect.isroutine(value):
+                    return str(torch.overrides.resolve_name(value) or value.__name__)
+    unanswered = re.search(r"for '(?:torch\.ops\.)?([\w.]+?)(?:\.default)?'", str(refusal))
+    return unanswered[1] if unanswered else ""
 
 
 def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:

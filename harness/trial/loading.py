@@ -88,9 +88,9 @@ def _no_bytecode_for_fresh_edits() -> Iterator[None]:
         SourceFileLoader.set_data = write  # type: ignore[method-assign]
 
 
-def try_subject(name: str, device: str) -> tuple[str, str | None]:
-    """Build an ordinary weight and read it back. Returns the first dtype that works, and the subject's package."""
-    subject, failures = load_subject(name), []
+def try_subject(name: str, device: str) -> list[str]:
+    """Build an ordinary weight and read it back. Returns the dtypes in which it can be built."""
+    subject, failures, taken = load_subject(name), [], list[str]()
     dtypes = [dtype for dtype in DTYPES if subject.dtypes is None or getattr(torch, dtype) in subject.dtypes]
     if not dtypes:
         raise UsageError(f"the dtypes of the subject {name} include none of torch.{', torch.'.join(DTYPES)}")
@@ -100,11 +100,14 @@ def try_subject(name: str, device: str) -> tuple[str, str | None]:
         except BaseException as error:
             failures.append(describe_error(error))
         else:
-            _check_built(name, subject, tensor)
-            return dtype, subject.package
-    raise UsageError(
-        f"the subject {name} cannot be built from a {device} tensor of shape {list(_SHAPE)}: {failures[0]}"
-    )
+            if not taken:
+                _check_built(name, subject, tensor)
+            if not (taken and isinstance(tensor, torch.Tensor) and is_plain(tensor) and name != "dense"):
+                taken.append(dtype)
+    if not taken:
+        shape = list(_SHAPE)
+        raise UsageError(f"the subject {name} cannot be built from a {device} tensor of shape {shape}: {failures[0]}")
+    return taken
 
 
 def _check_built(name: str, subject: Subject, tensor: object) -> None:

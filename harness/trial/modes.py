@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from torchconform.reports.format.results import STAGES
+from torchconform.trial.exporting import exported
 
 
 class Compiler:
     """`torch.compile` with a backend or its name, counting the graphs that reach it."""
 
     def __init__(self, mode: Any) -> None:
-        self.regions = 0
-        self._graphs = 0
+        self.mode, self.regions, self._graphs = mode, 0, 0
         backend = torch._dynamo.lookup_backend("eager" if mode == "dynamo" else mode)
 
         def counting(graph: torch.fx.GraphModule, inputs: list[torch.Tensor], **options: Any) -> Any:
@@ -46,7 +46,7 @@ class Thunder(Compiler):
     """`thunder.jit`, which traces by itself and takes none of `torch.compile`'s options."""
 
     def __init__(self, mode: str) -> None:
-        self.regions = 0
+        self.mode, self.regions = mode, 0
         self._thunder = importlib.import_module("thunder")
         self._jitted: dict[Any, Any] = {}
 
@@ -64,8 +64,25 @@ class Thunder(Compiler):
         return self._jitted[key]
 
 
-# The modes that are not a backend of torch.compile, each named after the package that it needs.
-OTHER_COMPILERS = {"thunder": Thunder}
+class Exporter(Compiler):
+    """`torch.export`, alone or with AOTInductor. It takes none of `torch.compile`'s options."""
+
+    def __init__(self, mode: str) -> None:
+        self.mode, self.regions, self._graphs = mode, 0, 0
+
+    def __call__(self, function: Any, **options: Any) -> Any:
+        self.regions += 1
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            result = exported(function, ahead_of_time=self.mode == "aoti")(*arguments, **keywords)
+            self._graphs += 1
+            return result
+
+        return call
+
+
+# How to run each of `plan.modes.OTHER_MODES`.
+OTHER_COMPILERS = {"export": Exporter, "aoti": Exporter, "thunder": Thunder}
 
 
 def compiler_for(mode: str) -> Compiler | None:

@@ -94,6 +94,7 @@ def _differences(cell: Cell) -> list[Problem]:
             step,
             gist=message if wrong is None else without_details(message),
             sketch=None if wrong is None else sketch(wrong.values, wrong.tolerance),
+            explained_by=0 if wrong is None else wrong.explained_by,
         )
         for step, (check, message, wrong) in cell.differences.items()
     ]

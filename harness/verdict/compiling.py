@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from torchconform.plan.catalog import Settings
+from torchconform.plan.modes import abilities
 from torchconform.reports.format.results import CellResult, CompilerEvent, Counts
 from torchconform.verdict.records import Control, Problem, TrialKey, Trials, without_details
 
@@ -20,7 +21,7 @@ def problems_of(key: TrialKey, settings: Settings, trials: Trials) -> list[Probl
         advice = "" if trial.regions else ": call cell.run or cell.compile, or mark the case @eager_only"
         found.append(Problem("error", "compiled nothing", f"nothing was compiled, so nothing was checked{advice}"))
     # A break makes graphs of its own, which are not a second fault.
-    if not found or trial.events.recompiles:
+    if abilities(key.mode).just_in_time and (not found or trial.events.recompiles):
         found += _recompiles(key, settings, trials)
     return trial.problems + found
 

@@ -1,4 +1,4 @@
-"""How subclasses usually avoid a failure that the compiler causes, whichever case met it."""
+"""Advice that depends on how a cell failed, whichever case met that."""
 
 from torchconform.plan.catalog import Case
 from torchconform.verdict.records import Problem
@@ -8,6 +8,8 @@ _HINTS = {
     "as_strided": "The compiler rebuilds a view that enters or leaves a graph with aten.as_strided. Implement that "
     "for each kind of view that the subclass has.",
     "n=copy_": "Under compile, copy_ must write straight into the inner tensors, without reading them first.",
+    "where we guessed": "A compiled backward expects each gradient to have the type of its result. If yours are plain, "
+    "return a plain tensor from an op on a subclass that requires grad.",
     "graph break": "The compiler runs the subclass's code on fake tensors, which have no values. Keep it free of "
     ".item(), of branches on values, and of ops whose result's shape depends on values. If the break is inside "
     "__torch_dispatch__, put torch.compiler.disable on that.",
@@ -15,6 +17,19 @@ _HINTS = {
     "hold no sizes, values or identities.",
     "size mismatch": "Keep sizes symbolic: int(size), or a branch on one, fixes it to a single value.",
 }
+# Rounding activations to four bits loses about this much. More is no rounding.
+_LARGEST_LIKELY_TOLERANCE = 0.15
+
+
+def tolerance_advice(problems: list[Problem]) -> str:
+    """Nothing, unless a tolerance would explain every one of a trial's problems."""
+    if not problems or not all(0 < problem.explained_by <= _LARGEST_LIKELY_TOLERANCE for problem in problems):
+        return ""
+    enough = 2 * max(problem.explained_by for problem in problems)
+    return (
+        "A tolerance would explain this. If the subclass also rounds its inputs on purpose, "
+        f"declare that: Subject(..., tolerance={enough:.1g})."
+    )
 
 
 def hint_for(problem: Problem, stage: str, case: Case) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchconform.plan.catalog import Case
 from torchconform.reports.format.results import STAGES, CellId, CellResult
 from torchconform.verdict.compiling import COMPILER_CHECKS, add_events, problems_of
-from torchconform.verdict.hints import hint_for
+from torchconform.verdict.hints import hint_for, tolerance_advice
 from torchconform.verdict.limits import control_that_fails_alike, inductor_bug
 from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, Trials, without_details
 
@@ -34,7 +34,7 @@ def judge(cell: CellId, case: Case, trials: Trials) -> Verdict:
         problem, stage = min(assessed, key=lambda pair: _PRECEDENCE.index(pair[0].outcome))
         again = SECOND_ROUND if problem.round and problem.check not in COMPILER_CHECKS else ""
         result.outcome, result.check, result.message = problem.outcome, problem.check, again + problem.message
-        result.cause = problem.cause
+        result.cause, result.refused_op = problem.cause, problem.refused_op
         if result.failed:
             script = _explain_failure(result, problem, stage, case, trials)
     else:
@@ -62,40 +62,46 @@ def _watched(refusal: Problem, trials: Trials) -> Problem:
 
 def _assess(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[Problem, str]:
     """The problem with the outcome that it deserves, and the first mode that shows it."""
-    if problem.outcome == "timeout":
-        return problem, ""
-    if problem.outcome == "not_run" or (problem.outcome == "unsupported" and problem.check != "refusal"):
+    if problem.outcome in ("timeout", "not_run") or (problem.outcome == "unsupported" and problem.check != "refusal"):
         return problem, ""
     if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):
         message = f"the case is broken, since it fails for plain tensors too: {problem.message}"
         return replace(problem, outcome="error", check="broken case", message=message, cause=case.name), "eager"
+    problem = _as_in_eager(problem, case, trials)
+    if problem.outcome == "unsupported" and problem in _problems("eager", case, trials):
+        return problem, "eager"
+    stage, at_that_stage = _first_stage(problem, mode, case, trials)
+    if problem.outcome == "unsupported":
+        message = f"it works in eager mode, and is refused under compile: {problem.message}"
+        return replace(problem, outcome="error", message=message), stage
+    # A limit of a later stage does not excuse what already fails before it.
+    alike = control_that_fails_alike(at_that_stage, stage, case.settings, trials)
+    if alike and stage not in ("eager", mode):
+        alike = control_that_fails_alike(problem, mode, case.settings, trials)
+    if not alike:
+        return problem, stage
+    control, theirs = alike
+    message = f"{control.value} fails here too: {theirs.message}"
+    return replace(problem, outcome="torch_limit", message=message, cause=_cause(theirs, stage, case)), stage
+
+
+def _as_in_eager(problem: Problem, case: Case, trials: Trials) -> Problem:
+    """The compiler passes an exception on in many forms, a graph break among them. Eager mode shows what it is."""
     if problem.outcome in ("unsupported", "error") or problem.check in COMPILER_CHECKS:
-        # The compiler passes an exception on in many forms, a break among them. Eager mode shows what it is.
         for eager in _problems("eager", case, trials):
             same_call = problem.check in COMPILER_CHECKS or problem.line == eager.line
             if same_call and (eager.outcome in ("unsupported", "error") or eager.check == "damaged inputs"):
-                problem = eager
-        if problem.outcome == "unsupported":
-            if problem in _problems("eager", case, trials):
-                return problem, "eager"
-            message = f"it works in eager mode, and is refused under compile: {problem.message}"
-            return replace(problem, outcome="error", message=message), _first_stage(problem, mode, case, trials)
-    stage = _first_stage(problem, mode, case, trials)
-    # A limit of a later stage does not excuse what already fails before it.
-    stages = dict.fromkeys([stage] if stage == "eager" else [stage, mode])
-    if all(alike := [control_that_fails_alike(problem, each, case.settings, trials) for each in stages]) and alike[-1]:
-        control, theirs = alike[-1]
-        message = f"{control.value} fails here too: {theirs.message}"
-        return replace(problem, outcome="torch_limit", message=message, cause=_cause(theirs, stage, case)), stage
-    return problem, stage
+                return eager
+    return problem
 
 
-def _first_stage(problem: Problem, mode: str, case: Case, trials: Trials) -> str:
+def _first_stage(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[str, Problem]:
+    """The first mode that shows the problem, and the problem as it is there, where its words may differ."""
     modes = list(STAGES)
     for earlier in modes[: modes.index(mode)] if mode in modes else ["eager"]:
-        if any(map(problem.is_like, _problems(earlier, case, trials))):
-            return earlier
-    return mode
+        for other in filter(problem.is_like, _problems(earlier, case, trials)):
+            return earlier, other
+    return mode, problem
 
 
 def _explain_failure(result: CellResult, problem: Problem, stage: str, case: Case, trials: Trials) -> str:
@@ -111,6 +117,9 @@ def _explain_failure(result: CellResult, problem: Problem, stage: str, case: Cas
         result.message += f"\nThe bug is PyTorch's, and not the subject's. With plain tensors alone, {bug[0].message}"
         result.hint = "Report it to PyTorch: the repro needs only torch. Until it is fixed, compute this another way."
         return bug[1]
+    if stage == "eager" and (advice := tolerance_advice(trials[TrialKey(result.mode)].problems)):
+        result.message += f"\n{advice}"
+        result.cause, result.hint = "its results are slightly off, by more than its tolerance", ""
     return ""
 
 

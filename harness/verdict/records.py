@@ -83,6 +83,10 @@ class Problem:
     in_twin: bool = False
     # An exception from inside PyTorch, and not from the case or the subject.
     raised_by_torch: bool = False
+    # For a refusal, the op that the subject was asked for.
+    refused_op: str = ""
+    # For wrong values that a `Subject`'s tolerance could excuse, the least that would.
+    explained_by: float = 0
 
     def is_like(self, other: "Problem") -> bool:
         """Whether the same check failed at the same place."""

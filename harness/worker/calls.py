@@ -10,6 +10,7 @@ import torch
 
 from torchconform.engine.messages import Machine, SubjectFacts, TrialRequest
 from torchconform.plan.catalog import Case
+from torchconform.plan.modes import abilities
 from torchconform.reports.format.results import CellResult
 from torchconform.trial import blame, case_files, graphs, loading, modes, observer, refusals, replay
 from torchconform.trial.controls import CONTROLS
@@ -79,11 +80,12 @@ class Worker:
     def warm_up(self, mode: str) -> None:
         """Pay for imports and a first compile now, outside any trial's time."""
         shortcuts.skip_guard_timing()
-        if mode == "inductor":
+        if abilities(mode).builds_kernels:
             shortcuts.build_dtype_rules_once()
             if self._device == "cpu":
                 self._toolchain.install()
-        warming.compile_a_product(mode, self._device)
+        if abilities(mode).just_in_time:
+            warming.compile_a_product(mode, self._device)
         self._torch_state.restore()
 
     def why_broken(self, mode: str) -> str:
@@ -97,8 +99,9 @@ class Worker:
         self._subject_name, self._opened_by_subject = name, bool(forking.open_pipes() - pipes)
 
     def try_subject(self) -> SubjectFacts:
-        dtype, package = loading.try_subject(self._subject_name, self._device)
-        return SubjectFacts(dtype, package, self._settings)
+        dtypes = loading.try_subject(self._subject_name, self._device)
+        subject = loading.load_subject(self._subject_name)
+        return SubjectFacts(dtypes, tuple(subject.uses or ()), subject.package, self._settings)
 
     def cases(self, path: Path, only: str = "") -> list[Case]:
         self.load_cases(path)
@@ -140,7 +143,8 @@ class Worker:
         mode, control, purpose = request.key
         subject = CONTROLS[control] if control else loading.load_subject(self._subject_name)
         compiler = modes.compiler_for(mode)
-        attempt = Attempt(request.case, subject, request.dtype, self._device, request.folder, compiler, request.rounds)
+        rounds = 1 if request.case.settings.runs_once or not abilities(mode).just_in_time else request.rounds
+        attempt = Attempt(request.case, subject, request.dtype, self._device, request.folder, compiler, rounds)
         match purpose, request.earlier:
             case Purpose.WATCH_REFUSAL, _:
                 return refusals.watch_refusal(attempt)

@@ -10,7 +10,6 @@ from torchconform.trial.controls import Wrapper
 from torchconform.trial.loading import describe_error
 from torchconform.trial.modes import compiler_for
 
-
 # What Inductor imports on the way to its first kernel.
 _INDUCTORS_IMPORTS = (
     "torch._inductor.compile_fx",

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torchconform.reports.analysis import uses
 from torchconform.reports.analysis.command_lines import bisect_command
 from torchconform.reports.analysis.findings import simplicity
 from torchconform.reports.format.environment import differences
@@ -64,13 +65,18 @@ class Diff:
     removed: list[Change] = field(default_factory=list)
     graph_breaks: list[NewEvent] = field(default_factory=list)
     recompiles: list[NewEvent] = field(default_factory=list)
+    use_changes: list[uses.UseChange] = field(default_factory=list)
     environment: list[tuple[str, str, str]] = field(default_factory=list)
     still_failing: int = 0
 
     @property
+    def stopped_uses(self) -> list[str]:
+        return list(dict.fromkeys(change.now.use for change in self.use_changes if change.has_stopped))
+
+    @property
     def regressed(self) -> bool:
         """A run that checked less than the one before cannot show that nothing broke, so that counts too."""
-        return bool(self.regressions or self.lost or self.new.problems or not self.new.cells)
+        return bool(self.regressions or self.stopped_uses or self.lost or self.new.problems or not self.new.cells)
 
     @property
     def verdict(self) -> str:
@@ -80,6 +86,9 @@ class Diff:
         if self.regressions:
             count = plural(len(group(self.regressions)), "regression")
             reasons.append(f"{count} in {plural(len(self.regressions), 'cell')}")
+        if self.stopped_uses:
+            # By number, since a use's name comes from a file, and this line becomes a heading in Markdown.
+            reasons.append(f"{plural(len(self.stopped_uses), 'use')} stopped working")
         if self.lost:
             reasons.append(f"{plural(len(self.lost), 'passing cell')} no longer checked")
         if self.new.problems:
@@ -99,6 +108,7 @@ def compare(old: Results, new: Results) -> Diff:
         diff.environment = [row for row in differences(old.environment, new.environment) if row[0] in shared]
         return diff
     diff.environment = differences(old.environment, new.environment)
+    diff.use_changes = uses.changes(old.uses, new.uses)
     unmatched = {cell.id: cell for cell in old.cells}
     changes = [Change(cell, unmatched.pop(cell.id, None), cell) for cell in new.cells]
     changes += [Change(cell, cell, None) for cell in unmatched.values()]
@@ -115,10 +125,7 @@ def compare(old: Results, new: Results) -> Diff:
 
 
 def settled_outcome(cell: CellResult | None) -> str:
-    """The outcome that counts: a flake's failure does not."""
-    if cell is None:
-        return MISSING
-    return "pass" if cell.flaky and cell.failed else cell.outcome
+    return cell.settled_outcome if cell else MISSING
 
 
 def classify(before: str, after: str) -> Kind:

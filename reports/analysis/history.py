@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
+from torchconform.reports.analysis import uses
 from torchconform.reports.analysis.command_lines import bisect_command
 from torchconform.reports.analysis.diff import MISSING, classify, settled_outcome
 from torchconform.reports.analysis.findings import simplicity, verdict
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import FAILURES, OUTCOMES, CellId, CellResult, Results
+from torchconform.reports.format.uses import UseResult
 from torchconform.reports.text import plural
 
 # A cell is flaky when it goes back and forth this many times within this many runs. Two changes are not
@@ -70,6 +72,15 @@ class Timeline:
 class History:
     runs: list[Run]
     timelines: list[Timeline]
+    # Each with the run that first showed it, the newest first.
+    use_changes: list[tuple[Run, uses.UseChange]]
+
+    @property
+    def stopped_uses(self) -> set[str]:
+        """Those that once worked for some subject and mode, and no longer do."""
+        worked = {change.now.key for _, change in self.use_changes if change.has_stopped}
+        latest = {change.now.key: change.now for _, change in reversed(self.use_changes)}
+        return {latest[key].use for key in worked if latest[key].status != "works"}
 
     @property
     def verdict(self) -> str:
@@ -84,7 +95,8 @@ class History:
         }
         parts = ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
         changed = f"{plural(counts.total(), 'cell') if counts else 'No cell'} changed"
-        return f"{changed} in {plural(len(self.runs), 'run')}" + (f": {parts}" if parts else "")
+        stopped = f"; {plural(len(self.stopped_uses), 'use')} stopped working" if self.stopped_uses else ""
+        return f"{changed} in {plural(len(self.runs), 'run')}" + (f": {parts}" if parts else "") + stopped
 
 
 def collect(all_results: Iterable[Results]) -> History:
@@ -113,7 +125,16 @@ def collect(all_results: Iterable[Results]) -> History:
     if len({run.label for run in runs}) < len(runs):
         for run in runs:
             run.label += f"{run.results.start_time: %H:%M}" if run.results.started else ""
-    return History(runs, _timelines(runs, [cell for _, cell in examples]))
+    return History(runs, _timelines(runs, [cell for _, cell in examples]), _use_changes(runs))
+
+
+def _use_changes(runs: list[Run]) -> list[tuple[Run, uses.UseChange]]:
+    last_decided: dict[tuple[str, str, str], UseResult] = {}
+    found: list[tuple[Run, uses.UseChange]] = []
+    for run in runs:
+        found[:0] = [(run, change) for change in uses.changes(last_decided.values(), run.results.uses)]
+        last_decided.update({result.key: result for result in run.results.uses if result.status != "not_run"})
+    return found
 
 
 def _flaked(cell: CellResult) -> bool:

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple, get_args
 
 from torchconform.reports.errors import UsageError
+from torchconform.reports.format.uses import UseResult
 from torchconform.reports.text import mask_numbers
 
 Outcome = Literal["pass", "wrong", "error", "crash", "timeout", "unsupported", "torch_limit", "not_run"]
@@ -96,6 +97,11 @@ class CellResult:
     script: str = ""
     # It passed without running an op on the subject: the case only built it and looked at it.
     only_inspected: bool = False
+    # The op that the subject refused, such as aten.cat, where that can be told.
+    refused_op: str = ""
+    # The use that this case is essential to, and how many cases are essential to it in this mode.
+    essential_to: str = ""
+    essential_cases: int = 0
 
     @property
     def id(self) -> CellId:
@@ -106,8 +112,18 @@ class CellResult:
         return self.outcome in FAILURES
 
     @property
+    def settled_outcome(self) -> Outcome:
+        """The outcome that counts between runs: a flake's failure does not."""
+        return "pass" if self.flaky and self.failed else self.outcome
+
+    @property
     def ran(self) -> bool:
         return self.outcome != "not_run" or self.check == DOES_NOT_APPLY
+
+    @property
+    def was_declined(self) -> bool:
+        """The subject could not be built from the case's tensor, so no op was tried."""
+        return self.check in ("declined", "ruled out")
 
     @property
     def unexpected(self) -> bool:
@@ -128,6 +144,8 @@ class Results:
     problems: list[str] = field(default_factory=list)
     # A digest of the ids selected before sharding. Shards that differ in it are not of one run.
     selection: str = ""
+    # One for each subject, use and mode. Empty in a shard, which holds too few cells to tell.
+    uses: list[UseResult] = field(default_factory=list)
 
     @property
     def start_time(self) -> datetime | None:

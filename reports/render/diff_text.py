@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torchconform.reports.analysis.diff import Change, Diff, Kind, NewEvent, explanation, group
 from torchconform.reports.analysis.findings import first_stage, title
+from torchconform.reports.analysis.uses import UseChange
 from torchconform.reports.render.terminal import capped, excerpt, field
 from torchconform.reports.text import listing, markdown_block, markdown_code, one_line, plural, printable
 
@@ -49,6 +50,7 @@ def _sections(diff: Diff) -> dict[str, list[str]]:
     sections = {
         "Problems with the new run": [excerpt(problem) for problem in diff.new.problems],
         "Problems with the old run": [excerpt(problem) for problem in diff.old.problems],
+        "Uses": [_use(change) for change in diff.use_changes],
     }
     for kind, heading in TITLES.items():
         changes = getattr(diff, kind)
@@ -74,6 +76,12 @@ def _entry(changes: list[Change]) -> str:
     if first.bisect:
         lines.append(f"  {first.bisect}")
     return "\n".join(lines) + "\n"
+
+
+def _use(change: UseChange) -> str:
+    now = change.now
+    reason = f": {now.because}" if now.because else ""
+    return one_line(f"{now.subject}, {now.use} in {now.mode}: {change.before} -> {now.status}{reason}")
 
 
 def _event(new: NewEvent) -> str:

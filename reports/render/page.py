@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchconform.reports.analysis import findings
+from torchconform.reports.analysis.uses import tables
 from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, writing_report
 from torchconform.reports.format.environment import packages, version
 from torchconform.reports.format.results import FAILURES, OUTCOMES, CellResult, Results
@@ -35,6 +36,7 @@ def _context(results: Results) -> dict[str, Any]:
         "results": results,
         "verdict": findings.verdict(results),
         "packages": packages(results.environment),
+        "use_tables": tables(results.uses),
         "findings": findings.find(cells),
         "stale": findings.stale(cells),
         "flakes": [cell for cell in cells if cell.flaky],

@@ -9,6 +9,7 @@ import jinja2
 from torchconform.reports import text
 from torchconform.reports.analysis import command_lines, findings
 from torchconform.reports.files import PAGE_FILE, write_atomically
+from torchconform.reports.format.uses import USES
 
 # Each outcome has a shape of its own, so that a page reads without colour.
 SYMBOLS = {
@@ -22,6 +23,9 @@ SYMBOLS = {
     "not_run": "-",
     "missing": "?",
     "flaky": "~",
+    "works": "✓",
+    "blocked": "∅",
+    "broken": "✕",
 }
 MEANINGS = {
     "pass": "The rule held.",
@@ -62,5 +66,5 @@ def _environment() -> jinja2.Environment:
         printable=text.printable,
         repro_command=command_lines.repro_command,
     )
-    environment.globals.update(symbols=SYMBOLS, meanings=MEANINGS)
+    environment.globals.update(symbols=SYMBOLS, meanings=MEANINGS, use_meanings=USES)
     return environment

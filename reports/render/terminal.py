@@ -16,6 +16,7 @@ from torchconform.reports.analysis.findings import (
     stale,
     verdict,
 )
+from torchconform.reports.analysis.uses import Table, tables
 from torchconform.reports.format.results import OUTCOMES, CellResult, Results
 from torchconform.reports.text import listing, one_line, plural, printable
 
@@ -37,7 +38,7 @@ def describe(cell: CellResult) -> str:
 
 
 def summary(results: Results) -> str:
-    """The findings, what qualifies them, a table of outcomes and the verdict."""
+    """The findings, what qualifies them, the tables of outcomes and of uses, and the verdict."""
     findings = find(results.cells)
     unexpected = [_finding(finding) for finding in findings if not finding.example.expected]
     known = [
@@ -64,6 +65,7 @@ def summary(results: Results) -> str:
         "\n".join(capped(remarks, "note")),
         "\n".join(f"PROBLEM {problem}" for problem in results.problems),
         _outcome_table(results.cells),
+        *map(_use_table, tables(results.uses)),
         f"{'PASSED' if results.ok else 'FAILED'}{shard}: {verdict(results)}.",
     ]
     return printable("\n\n".join(filter(None, blocks)))
@@ -138,6 +140,18 @@ def _outcome_table(cells: Sequence[CellResult]) -> str:
         for mode in modes:
             figures = [str(counts[subject, mode][name] or "-") for name in outcomes]
             rows.append([subject if mode == modes[0] else "", mode, *figures])
+    return _aligned(rows, "<<" + ">" * len(outcomes))
+
+
+def _use_table(table: Table) -> str:
+    rows = [[one_line(table.subject), *table.modes, ""]]
+    for row in table.rows:
+        statuses = ["-" if result.status == "not_run" else result.status for result in row.by_mode]
+        reasons = "; ".join(result.because for result in row.obstacles)
+        rows.append([f"  {row.use}", *statuses, one_line(reasons, 120)])
+    return _aligned(rows, "<" * len(rows[0]))
+
+
+def _aligned(rows: list[list[str]], alignments: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    alignments = "<<" + ">" * len(outcomes)
-    return "\n".join("  ".join(map("{:{}{}}".format, row, alignments, widths)) for row in rows)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in rows)

@@ -103,3 +103,23 @@ def test_shards_that_disagree_on_a_scale_are_reconciled(cut, factor):
     fsdp.join(whole.packed, 0, [Piece.quantize(values[:cut], grid), Piece.quantize(values[cut:], grid.at(cut))])
     for side in (slice(64), slice(128, None)):
         assert (whole - values)[side].norm() < 0.12 * values[side].norm()
+
+
+@pytest.mark.parametrize(
+    ("shape", "start", "stop", "bits"),
+    [((64, 4096), 2048, 4096, 4.2), ((300, 576), 288, 576, 5.3), ((90, 192), 16, 112, 6.6), ((7, 512), 0, 64, 7)],
+)
+@pytest.mark.parametrize("first_row", [0, 3])
+def test_a_copy_of_some_columns_is_exact_and_packed(shape, start, stop, bits, first_row):
+    # The clone has the phase of a shard that was cut from the middle.
+    weight = to_nf4(torch.randn(shape) * torch.rand(shape[0], 1))[first_row:].clone()
+    part = weight[1:, start:stop].contiguous()
+    assert isinstance(part, NF4Tensor)
+    assert torch.equal(part.dequantize(), weight.dequantize()[1:, start:stop])
+    assert 8 * (sum(inner.nbytes for inner in part.packed.tensors) - 100) / part.numel() <= bits
+
+
+def test_a_copy_of_columns_that_would_split_blocks_finely_is_plain():
+    weight = to_nf4(torch.randn(8, 128))
+    assert type(part := weight[:, 3:67].contiguous()) is torch.Tensor
+    assert torch.equal(part, weight.dequantize()[:, 3:67])

@@ -38,6 +38,20 @@ class Affine(torch.Tensor):
     def dequantize(self):
         return ((self.codes - self.zero.view(1)) * self.step).to(self.dtype).view(self.shape)
 
+    @property
+    def data(self):
+        return super().data
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        vars(self).update(vars(other))
+
+    def share_memory_(self):
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
     def __deepcopy__(self, memo):
         return rebuild(deepcopy(vars(self), memo), self.dtype, self.requires_grad)
 
@@ -82,7 +96,7 @@ def dispatch(func, args, kwargs):
         if func is aten.is_pinned.default:
             return w.codes.is_pinned()
         if func is aten.copy_.default:
-            return store(w, args[1])
+            return store(*args)
         if func is aten.copy.default:
             return store(w.clone(), args[1])
         if func in (aten.add_.Tensor, aten.mul_.Tensor):
@@ -90,6 +104,9 @@ def dispatch(func, args, kwargs):
     written = [
         args[i] if i < len(args) else kwargs.get(a.name) for i, a in enumerate(func._schema.arguments) if a.is_write
     ]
+    # new_empty stages a checkpoint, and the collectives write though their schemas don't say so.
+    if func is aten.new_empty.default or func.namespace == "c10d":
+        written = args
     if any(isinstance(leaf, Affine) for leaf in tree_leaves(written)):
         raise NotImplementedError(str(func))
     if func is aten.mm.default and isinstance(args[1], Affine):
@@ -110,7 +127,7 @@ def dense(values):
     return tree_map_only(Affine, Affine.dequantize, values)
 
 
-def store(target, source):
+def store(target, source, non_blocking=False):
     if not target.whole:
         raise NotImplementedError("writing to a part")
     if isinstance(source, Affine):
@@ -118,7 +135,7 @@ def store(target, source):
     else:
         parts = quantize(source.expand(target.shape))
     for inner, part in zip((target.codes, target.step, target.zero), parts, strict=True):
-        inner.copy_(part)
+        inner.copy_(part, non_blocking)
     return target
 
 

@@ -1,4 +1,4 @@
-"""Single faults to plant in the two sound subclasses beside this file. Each replaces one piece of text."""
+"""Single faults to plant in the two sound subclasses beside this file, and in the guide's example. Each replaces one piece of text."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -25,8 +25,13 @@ class Fault(NamedTuple):
         case, mode, dtype = [*(given := self.caught_by.split()), *["", "eager", "float32"][len(given) :]]
         return f"{self.subject}/{case}/{dtype}/cpu/{mode}"
 
+    @property
+    def sound_source(self):
+        folder = Path(__file__).parents[2] / "examples" if self.base == "float24" else Path(__file__).parent
+        return (folder / f"{self.base}.py").read_text()
+
     def write(self, folder, planted=True):
-        source = (Path(__file__).parent / f"{self.base}.py").read_text()
+        source = self.sound_source
         for old, new in [(self.old, self.new), self.also]:
             assert not old or source.count(old) == 1, f"{self.name} must match exactly one place"
             source = source.replace(old, new) if planted else source
@@ -41,6 +46,10 @@ def affine(name, *details):
     return Fault(name, "affine", *details)
 
 
+def float24(name, *details):
+    return Fault(name, "float24", *details)
+
+
 CLONE = "Rowwise(w.codes.clone(), w.scale.clone(), w.dtype)"
 MOVE = "func(w.codes, **kwargs), func(w.scale, **kwargs)"
 APPLY = "    return Linear.apply(input, weight, bias)"
@@ -49,6 +58,21 @@ SAVE = "ctx.save_for_backward(weight)"
 VIEW = "Affine(codes, w.step, w.zero, w.dtype, whole)"
 READ = "((self.codes - self.zero.view(1)) * self.step).to(self.dtype).view(self.shape)"
 FALLBACK = "    return func(*dense(args), **dense(kwargs))"
+ON_DENSE = "    result = op(*dense_args, **dense_kwargs)\n"
+LAYOUT = "layout = self.shape, self.stride(), self.storage_offset(), self.dtype"
+NO_TORCH_FUNCTION = "    __torch_function__ = torch._C._disabled_torch_function_impl\n"
+ROUNDS_IN_LINEAR = """
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.linear and args:
+            args = args[0].bfloat16().to(args[0].dtype), *args[1:]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+"""
+DECLARES_A_TOLERANCE = (
+    "def rebuild(",
+    "make = __import__('torchconform').Subject(make, tolerance=0.01)\n\n\ndef rebuild(",
+)
 
 # fmt: off
 FAULTS = [
@@ -81,8 +105,8 @@ FAULTS = [
     rowwise("never_pinned", "pin_memory.is_pinned", "return w.codes.is_pinned()", "return False", "is_pinned() is False"),
     rowwise("slice_keeps_first_scales", "view.op-rows", "func(w.codes, *args), func(w.scale, *args)", "(c := func(w.codes, *args)), w.scale[: len(c)]", "__getitem__() gives"),
     rowwise("slice_ignores_step", "view.op-step", "func(w.codes, *args), func(w.scale, *args)", "func(w.codes, *args[:3]), func(w.scale, *args[:3])", "has shape [255, 128]"),
-    rowwise("copy_forgets_scale", "write.copy_from_subclass", "    target.scale.copy_(scale)\n", "", "copy_() gives"),
-    rowwise("copy_rebinds", "alias.view-rows", "    target.scale.copy_(scale)\n", "    target.scale = scale.clone()\n", "the view, after a write"),
+    rowwise("copy_forgets_scale", "write.copy_from_subclass", "    target.scale.copy_(scale, non_blocking)\n", "", "copy_() gives"),
+    rowwise("copy_rebinds", "alias.view-rows", "    target.scale.copy_(scale, non_blocking)\n", "    target.scale = scale.clone()\n", "the view, after a write"),
     rowwise("zeros_are_not_zero", "factory.zeros-new_zeros", "func(w.codes, args[0], **kwargs), func(w.scale, [args[0][0], 1], **kwargs)", "func(w.codes, args[0], **kwargs) + 1, func(w.scale, [args[0][0], 1], **kwargs) + 1", "new_zeros() gives"),
     rowwise("zero_row_becomes_nan", "build.constant_rows-zero", "contiguous(), scale\n", "contiguous(), scale.masked_fill(scale < 1e-12, torch.nan)\n", "error is nan"),
     rowwise("tiny_values_lost", "build.scaled-tiny", "clamp(min=1e-12)", "clamp(min=0.5)", "the value read back"),
@@ -112,7 +136,7 @@ FAULTS = [
     affine("neg_flips_only_the_codes", "ops.read-neg", FALLBACK, f"    if func is aten.neg.default:\n        return Affine(255 - w.codes, w.step, w.zero, w.dtype)\n{FALLBACK}", "neg() gives"),
     affine("cat_keeps_the_first_range", "ops.two_instances", FALLBACK, f"    if func is aten.cat.default and all(isinstance(t, Affine) for t in w):\n        return Affine(func([t.codes for t in w], *args[1:]), w[0].step + 0, w[0].zero + 0, w[0].dtype)\n{FALLBACK}", "16384 of 32768 values"),
     affine("ones_like_is_empty", "factory.filled-ones_like", "        if func is aten.is_pinned.default:\n", "        if func is aten.ones_like.default:\n            return Affine(func(w.codes), func(w.step), func(w.zero), w.dtype)\n        if func is aten.is_pinned.default:\n", "ones_like() gives"),
-    affine("copy_reshapes", "rejects.copy_from_another_shape", "        inner.copy_(part)", "        inner.copy_(part.reshape(inner.shape))", "should have raised"),
+    affine("copy_reshapes", "rejects.copy_from_another_shape", "inner.copy_(part,", "inner.copy_(part.reshape(inner.shape),", "should have raised"),
     affine("zeros_divide_by_zero", "build.zeros", ".clamp(min=1e-12)", "", "zeros read back as values up to nan"),
     affine("codes_wrap_around", "build.resembles", "torch.uint8", "torch.int8", "0.5 is allowed"),
     affine("view_copies_when_it_cannot", "rejects.call-view_of_t", "func(w.codes, *args[1:], **kwargs))", "func(w.codes.contiguous() if func is aten.view.default else w.codes, *args[1:], **kwargs))", "should have raised"),
@@ -128,6 +152,35 @@ FAULTS = [
     rowwise("squeezes_one_token", "linear.input-one_token", APPLY, f"{APPLY}.squeeze(-2)", "shape"),
     rowwise("views_its_gradient", "backward.strided_gradient", "grad.reshape(-1", "grad.view(-1", "view size is not compatible"),
     rowwise("wrong_on_two_threads", "threads.product-linear inductor", APPLY, f"{APPLY} * torch.get_num_threads()", "the result: 9216 of 9216"),
+    # The traps that docs/writing-a-subclass.md names, each left open in its example.
+    float24("views_are_copies", "alias.view-t", "Float24(high, low, first.dtype), *on_inner", "Float24(high.clone(), low, first.dtype), *on_inner", "the view, after a write"),
+    float24("views_ignore_inference_mode", "context.op_in_inference_mode-t", "if other_mode else", "if False else", "inference tensor"),
+    float24("writes_to_a_temporary", "write.in_place-mul", "if argument.is_write or is_collective", "if is_collective", "the target: the relative error"),
+    float24("collectives_are_lost", "ddp.collective-all_reduce", "if argument.is_write or is_collective", "if argument.is_write", "after the collective"),
+    float24("data_keeps_the_old_values", "offload.data", "        self.high, self.low = other.high, other.low\n", "", "after an assignment to its .data"),
+    float24("inherits_share_memory", "transfer.share_memory", "def share_memory_(", "def unused(", "SIGSEGV"),
+    float24("inherits_deepcopy", "serialize.view-rows", "def __deepcopy__(", "def unused(", "RuntimeError"),
+    float24("copy_stays_packed_with_a_gradient", "activation.leaves_the_graph-clone aot_eager", " and not needs_gradient", "", "guessed its metadata incorrectly"),
+    float24("shape_in_the_metadata", "recompile.weight_shapes dynamo", '"low"], self.dtype', '"low"], (self.dtype, tuple(map(int, self.shape)))', "recompile", ('inner["low"], dtype)', 'inner["low"], dtype[0])')),
+    float24("cache_key_lacks_the_strides", "caches.lookalike-transposed inductor", LAYOUT, "layout = self.shape, self.dtype", "stride"),
+    float24("cache_key_has_an_id", "caches.is_hit inductor", LAYOUT, f"{LAYOUT}, id(self)", "misses the warm compile cache"),
+    float24("shares_the_dense_weight", "backward.saved_bytes aot_eager", "if op is aten.mm.default and", "if False and", "bytes are kept for backward"),
+    float24("records_one_inner_tensor", "transfer.record_stream", "return on_inner(**kwargs)[0]", "return op(first.high, *args[1:], **kwargs)", "these inner tensors: low"),
+    float24("always_blocks", "transfer.non_blocking-copy", "inner.copy_(part, non_blocking)", "inner.copy_(part)", "2 of 2 inner transfers wait"),
+    float24("dtensor_skips_the_rounding", "tensor_parallel.forward-columns", NO_TORCH_FUNCTION, ROUNDS_IN_LINEAR, "the output inside a DTensor", DECLARES_A_TOLERANCE),
+    float24("matmul_skips_the_rounding", "linear.spellings_agree-matmul", NO_TORCH_FUNCTION, ROUNDS_IN_LINEAR, "from F.linear's", DECLARES_A_TOLERANCE),
+    # Faults that only a whole use shows.
+    float24("scatter_is_lost", "tensor_parallel.scattered-rows", "if argument.is_write or is_collective", "if argument.is_write", "put together from its parts"),
+    float24("ddp_keeps_its_own_weight", "ddp.construction", "            return store(*args, **kwargs)", "            return first if args[1]._base is not None else store(*args, **kwargs)", "after DDP has broadcast it"),
+    float24("foreach_is_lost", "training.foreach", "for t in tree_leaves(written)", "for t in written", "the weight after the step"),
+    float24("addcdiv_ignores_its_value", "training.step-adamw", ON_DENSE, "    result = op(*dense_args, **({} if op is aten.addcdiv_.default else dense_kwargs))\n", "the weight after the step"),
+    float24("no_bias_in_inference_mode", "inference.module-inference_mode", "        result = op.decompose(*args,", "        result = op.decompose(*args[: 2 if op is aten.linear.default else None],", "the output"),
+    float24("merge_is_lost", "adapters.merge", "        return super().data", "        return self.dequantize()", "the merged weight", ("        other = other if isinstance(other, Float24) else make(other)\n", "        if not isinstance(other, Float24):\n            return\n")),
+    float24("saves_half", "checkpoint.restored-meta", "return rebuild, (vars(self),", "return rebuild, ({**vars(self), 'low': self.low * 0},", "the restored weight"),
+    float24("fixes_the_batch_size", "export.dynamic_batch-non_strict", NO_TORCH_FUNCTION, ROUNDS_IN_LINEAR.replace("args[0].bfloat16().to(args[0].dtype)", "args[0].view(int(args[0].shape[0]), -1)"), "batch"),
+    float24("uses_the_default_dtype", "compose.under_other_defaults", "view(torch.float32).to(self.dtype)", "view(torch.float32).to(torch.get_default_dtype())", "same dtype"),
+    float24("always_the_first_expert", "experts.read-one", "        if op.is_view:\n", "        if op is aten.select.int and first.dim() == 3:\n            args = (*args[:2], 0)\n        if op.is_view:\n", "__getitem__() gives"),
+    float24("zero_rows_become_nan", "linear.zero_rows", ON_DENSE, f"{ON_DENSE}    if op is aten.addmm.default:\n        result = result * (size := args[1].norm(dim=1, keepdim=True)) / size\n", "linear() gives"),
     # Only a sequence of steps shows these.
     affine("stale_dense_cache", "write.between_two_calls", "        x, weight = dense(w), args[1]\n", "        x, weight = dense(w), args[1]\n        if type(weight.codes) is torch.Tensor:\n            return x @ weight.step.__dict__.setdefault(str((weight.stride(), weight.shape, weight.storage_offset())), weight.dequantize())\n", "the next result"),
     affine("clone_of_a_part_is_flipped", "alias.copy-clone_of_rows", "for inner in (w.codes, w.step, w.zero)), dtype", "for inner in (w.codes if w.whole else w.codes.flip(0), w.step, w.zero)), dtype", "clone() gives"),

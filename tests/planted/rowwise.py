@@ -25,7 +25,7 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, bias):
         ctx.save_for_backward(weight)
-        return F.linear(x, weight.dequantize().to(x.dtype), bias)
+        return F.linear(x, weight.dequantize().to(x.dtype), bias).clone()
 
     @staticmethod
     def backward(ctx, grad):
@@ -48,6 +48,8 @@ def linear(input, weight, bias=None):
         input, bias = input.to(lower), None if bias is None else bias.to(lower)
     elif input.dtype != weight.dtype:
         raise RuntimeError("the dtypes differ")
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("torch.func")
     return Linear.apply(input, weight, bias)
 
 
@@ -68,6 +70,20 @@ class Rowwise(torch.Tensor):
         if self.dim() == 1:
             return (self.codes.view(len(self.scale), -1) * self.scale).to(self.dtype).view(-1)
         return (self.codes * self.scale).to(self.dtype)
+
+    @property
+    def data(self):
+        return super().data
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        vars(self).update(vars(other))
+
+    def share_memory_(self):
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
 
     def __deepcopy__(self, memo):
         return rebuild(deepcopy(vars(self), memo), self.dtype, self.requires_grad)
@@ -108,7 +124,7 @@ class Rowwise(torch.Tensor):
 
 def dispatch(func, w, *args, **kwargs):
     if func in (aten.copy_.default, aten.copy.default):
-        return copy(w if func is aten.copy_.default else w.clone(), args[0])
+        return copy(w if func is aten.copy_.default else w.clone(), *args)
     if not isinstance(w, Rowwise):
         raise NotImplementedError(str(func))
     if func in (aten.detach.default, aten.alias.default):
@@ -154,7 +170,7 @@ def as_strided(w, size, stride, offset=None):
     return Rowwise(w.codes.as_strided(size, stride, offset), scale, w.dtype)
 
 
-def copy(target, source):
+def copy(target, source, non_blocking=False):
     if not isinstance(target, Rowwise):
         return target.copy_(source.dequantize())
     if target.dim() == 1:
@@ -163,8 +179,8 @@ def copy(target, source):
         codes, scale = source.codes, source.scale
     else:
         codes, scale = quantize(source.expand(target.shape))
-    target.codes.copy_(codes)
-    target.scale.copy_(scale)
+    target.codes.copy_(codes, non_blocking)
+    target.scale.copy_(scale, non_blocking)
     return target
 
 

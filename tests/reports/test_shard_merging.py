@@ -4,6 +4,7 @@ import pytest
 from sample_runs import cell, run
 
 from torchconform.cli.main import main
+from torchconform.reports.analysis.uses import judge_uses
 from torchconform.reports.storage import load_results, save_results
 
 CELLS = [cell("unsupported" if index == 4 else "pass", f"view.{index}") for index in range(8)]
@@ -21,7 +22,7 @@ def test_three_shards_give_the_whole_run(tmp_path):
     assert report(tmp_path, *reversed(SHARDS)) == 0
     merged = load_results(tmp_path / "merged")
     assert merged.cells == CELLS
-    assert replace(merged, cells=[]) == run(selection="abc", seconds=2)
+    assert replace(merged, cells=[]) == run(selection="abc", seconds=2, uses=judge_uses(CELLS))
 
 
 def test_a_whole_run_is_rendered_as_it_is(tmp_path):

@@ -40,6 +40,7 @@ function applyFilters() {
   const selected = new Uint8Array(cells.length);
   for (const cell of shown) selected[cell.position] = 1;
   for (const list of lists) drawList(list, selected);
+  for (const table of document.querySelectorAll("[data-subject]")) table.hidden = filters.has("subject") && filters.get("subject") !== table.dataset.subject;
   drawGrid(shown);
   drawSlowest(selected);
   find("#count").textContent = (drawnFilters && `${shown.length.toLocaleString("en")} of `) + plural(cells.length, "cell");
