@@ -12,7 +12,8 @@ from torchconform.reports.storage import load_results
 
 RELEASE = "8285ebe"
 ROOT = Path(__file__).resolve().parent.parent
-RUNS = {"The whole matrix, from empty caches": [], "Its eager part": ["--mode=eager"], "The whole matrix again": []}
+RUNS = {"Its cells, from empty caches": [], "Its eager cells": ["--mode=eager"], "Its cells again": []}
+COMMAND = ["-m", "torchconform", "run", "--device=cpu", "--report=report"]
 
 
 def install_release(folder: Path) -> str:
@@ -24,21 +25,28 @@ def install_release(folder: Path) -> str:
     return str(folder / "site")
 
 
+def outcomes(folder: str) -> dict[object, str]:
+    return {cell.id: cell.outcome for cell in load_results(Path(folder, "report")).cells}
+
+
+def print_row(name: str, before: float, now: float, old: str, new: str) -> None:
+    theirs, ours = outcomes(old), outcomes(new)
+    differing = sum(outcome != ours.get(cell) for cell, outcome in theirs.items())
+    times = f"{before:.0f} s | {now:.0f} s | {before / now:.2f}x"
+    print(f"| {name} | {len(ours):,} | {times} | {differing} of {len(theirs):,} |", flush=True)
+
+
 def main() -> None:
+    print(f"| | Cells now | {RELEASE} | Now | Ratio | Outcomes that differ |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as old, tempfile.TemporaryDirectory() as new:
-        site = install_release(Path(old))
-        # Topics that are newer than the release are left out, so that both run the same cells.
-        topics = [f"--case={file.stem}" for file in Path(site, "torchconform", "cases").glob("[a-z]*.py")]
-        print(f"| | {RELEASE} | Now | Ratio | Outcomes that differ |\n|---|--:|--:|--:|--:|")
+        site, cases = install_release(Path(old)), []
         for name, options in RUNS.items():
-            command = ["-m", "torchconform", "run", "--device=cpu", "--report=report", *topics, *options]
-            before, now = seconds(command, old, PYTHONPATH=site), seconds(command, new)
-            theirs, ours = ({c.id: c.outcome for c in load_results(Path(f, "report")).cells} for f in (old, new))
-            differing = sum(theirs.get(cell) != ours.get(cell) for cell in theirs | ours)
-            print(
-                f"| {name} | {before:.0f} s | {now:.0f} s | {before / now:.1f}x | {differing} of {len(ours):,} |",
-                flush=True,
-            )
+            before = seconds([*COMMAND, *options], old, PYTHONPATH=site)
+            if not cases:
+                with tempfile.TemporaryDirectory() as whole:
+                    print_row("Each default matrix, from empty caches", before, seconds(COMMAND, whole), old, whole)
+                cases = sorted({f"--case={cell.case}" for cell in load_results(Path(old, "report")).cells})
+            print_row(name, before, seconds([*COMMAND, *cases, *options], new), old, new)
 
 
 if __name__ == "__main__":

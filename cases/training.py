@@ -41,7 +41,7 @@ class Training:
     """A layer and its optimizer, beside a dense weight with the same optimizer."""
 
     def __init__(self, cell: Cell, layer: nn.Linear, make_optimizer: Callable[..., Any], forward: Any = None) -> None:
-        self.cell, self.layer, self.forward = cell, layer, forward or cell.compile(layer)
+        self.cell, self.layer, self.forward = cell, layer, cell.compile(layer) if forward is None else forward
         self.dense = nn.Parameter(whole_values(cell, layer.weight))
         self.optimizer, self.dense_optimizer = make_optimizer([layer.weight]), make_optimizer([self.dense])
         self.tolerance = 2 * (rounding(cell.dtype) + cell.subject.tolerance)
@@ -148,4 +148,4 @@ def test_under_ddp(cell: Cell) -> None:
 def test_under_fsdp2(cell: Cell) -> None:
     """Under fully_shard, AdamW moves each shard, and the next all-gather has the new values."""
     layer = _layer(cell)
-    Training(cell, layer, OPTIMIZERS["adamw"], cell.compile(shard(cell, layer))).run()
+    Training(cell, layer, OPTIMIZERS["adamw"], shard(cell, cell.compile(layer))).run()

@@ -37,12 +37,14 @@ class Float24(torch.Tensor):
     @staticmethod
     def __new__(cls, high, low, dtype):
         layout = high.shape, high.stride(), high.storage_offset()
-        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=high.device)
+        return torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=high.device)
+
+    def __init__(self, high, low, dtype):
         self.high, self.low = high, low
-        return self
 
     def dequantize(self):
-        return (self.high.int() << 16 | self.low.int() << 8).view(torch.float32).to(self.dtype)
+        bits = self.high.int() << 16 | self.low.int() << 8
+        return bits.view(torch.float32).to(self.dtype) * 1  # Inductor cannot all-reduce a view of another dtype.
 
     def __repr__(self):
         return f"Float24(size={tuple(self.shape)}, dtype={self.dtype})"
