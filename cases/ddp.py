@@ -26,8 +26,8 @@ WRITING = {
     "broadcast": (lambda w: dist.broadcast(w, src=1), lambda first, second: second),
 }
 RETURNING = {
-    "all_reduce": lambda w: functional.all_reduce(w, "sum", dist.group.WORLD),
-    "all_gather": lambda w: functional.all_gather_tensor(w, 0, dist.group.WORLD),
+    "all_reduce": lambda w: functional.all_reduce(w, "sum", dist.group.WORLD),  # type: ignore[arg-type]
+    "all_gather": lambda w: functional.all_gather_tensor(w, 0, dist.group.WORLD),  # type: ignore[arg-type]
 }
 
 

@@ -33,7 +33,7 @@ def _parallel(cell: Cell, style: Callable[[], Any], over: Any = None, source_ran
     if not cell.is_twin:
         parallelize_module(layer, over or mesh(cell.device), style(), src_data_rank=source_rank).requires_grad_(False)
         assert_same_type(layer.weight.to_local(), weight, "this rank's part of the weight")  # type: ignore[attr-defined]
-    cell.assert_agrees(whole_values(cell, layer.weight), "the weight, put together from its parts")
+    cell.assert_agrees(whole_values(cell, layer.weight), "the weight, put together from its parts", exact=True)
     return layer
 
 

@@ -20,7 +20,7 @@ SUBCLASS_LIMITS = PLAIN_LIMITS | {
     "checkpoint.safetensors_whole": {"eager"},
     "compose.cond": {"dynamo", *BELOW_DYNAMO},
 }
-# What the reference refuses. docs/writing-a-subclass.md says why.
+# What the reference refuses. docs/reference-nf4.md says why.
 REFUSALS = re.compile(
     r"backward.optimizer_step|write.(in_place-.*|update-(?!fill|assign$).*|scale_a_part-.*|random|transpose_in_place)"
     r"|write.(through-rows|through-columns|zero_a_part-columns|load_in_parts-columns)"

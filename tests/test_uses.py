@@ -97,12 +97,12 @@ def test_a_failure_that_a_tolerance_would_explain_says_which(tmp_path):
         tolerance = re.search(r"A tolerance would explain this.* tolerance=([\d.]+)\)", judged(cell).message)[1]
     imports = "import planted_rounds\nfrom torchconform import Subject"
     write(tmp_path / "mine.py", f"{imports}\nit = Subject(planted_rounds.make, tolerance={tolerance})")
-    cells = [f"{name}/linear.keyword_bias/float32/cpu/eager" for name in ("mine:it", "torchao-nf4")]
-    with judging(tmp_path, cell=cells) as judged:
-        declared, dropped_bias = map(judged, cells)
+    # torchao drops this bias, and its clone quantizes again.
+    names = ["mine:it/linear.bias", "torchao-nf4/linear.keyword_bias", "torchao-nf4/compose.under_other_defaults"]
+    with judging(tmp_path, cell=(cells := [f"{name}/float32/cpu/eager" for name in names])) as judged:
+        declared, *defects = map(judged, cells)
     assert declared.outcome == "pass"
-    assert dropped_bias.failed
-    assert "tolerance" not in dropped_bias.message
+    assert all(result.failed and "tolerance" not in result.message for result in defects)
 
 
 def test_the_guides_example_works_for_every_use(tmp_path):

@@ -1,5 +1,7 @@
 """Advice that depends on how a cell failed, whichever case met that."""
 
+import re
+
 from torchconform.plan.catalog import Case
 from torchconform.verdict.records import Problem
 
@@ -21,8 +23,10 @@ _HINTS = {
 _LARGEST_LIKELY_TOLERANCE = 0.15
 
 
-def tolerance_advice(problems: list[Problem]) -> str:
-    """Nothing, unless a tolerance would explain every one of a trial's problems."""
+def tolerance_advice(problems: list[Problem], wrong_call: str) -> str:
+    """Nothing, unless a tolerance would explain every one of a trial's problems. It must not excuse a lossy copy."""
+    if wrong_call and not re.search("linear|mm|mv|matmul|einsum|conv|attention", wrong_call):
+        return ""
     if not problems or not all(0 < problem.explained_by <= _LARGEST_LIKELY_TOLERANCE for problem in problems):
         return ""
     enough = 2 * max(problem.explained_by for problem in problems)

@@ -108,18 +108,19 @@ def _explain_failure(result: CellResult, problem: Problem, stage: str, case: Cas
     """Add the stage, the cause and a hint. Returns the script that shows a bug in Inductor, if that is the cause."""
     result.stage, result.traceback = stage, problem.traceback
     result.cause, result.hint = _cause(problem, stage, case), hint_for(problem, stage, case)
-    compares = problem.outcome == "wrong" and problem.check != "damaged inputs"
-    if compares and stage == "eager" and case.settings.ranks == 1:
-        if call := trials[TrialKey("eager", None, Purpose.FIND_WRONG_CALL)].wrong_call:
-            result.cause = f"{call}() gives a wrong result"
-    elif stage == "inductor" and (bug := inductor_bug(problem, trials)):
+    if stage == "inductor" and (bug := inductor_bug(problem, trials)):
         result.cause = f"{PYTORCH_BUG}: {bug[0].cause}"
         result.message += f"\nThe bug is PyTorch's, and not the subject's. With plain tensors alone, {bug[0].message}"
         result.hint = "Report it to PyTorch: the repro needs only torch. Until it is fixed, compute this another way."
         return bug[1]
-    if stage == "eager" and (advice := tolerance_advice(trials[TrialKey(result.mode)].problems)):
-        result.message += f"\n{advice}"
-        result.cause, result.hint = "its results are slightly off, by more than its tolerance", ""
+    if stage == "eager" and problem.outcome == "wrong" and problem.check != "damaged inputs":
+        # Finding the call repeats each one, which ranks cannot do with collectives.
+        call = trials[TrialKey("eager", None, Purpose.FIND_WRONG_CALL)].wrong_call if case.settings.ranks == 1 else ""
+        if advice := tolerance_advice(trials[TrialKey("eager")].problems, call):
+            result.message += f"\n{advice}"
+            result.cause, result.hint = "its products are slightly off, by more than its tolerance", ""
+        elif call:
+            result.cause = f"{call}() gives a wrong result"
     return ""
 
 
