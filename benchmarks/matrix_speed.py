@@ -12,7 +12,7 @@ from torchconform.reports.storage import load_results
 
 RELEASE = "8285ebe"
 ROOT = Path(__file__).resolve().parent.parent
-RUNS = {"Its cells, from empty caches": [], "Its eager cells": ["--mode=eager"], "Its cells again": []}
+RUNS = {"Its cells, from empty caches": [], "Its eager cells": ["--mode=eager"]}
 COMMAND = ["-m", "torchconform", "run", "--device=cpu", "--report=report"]
 
 

@@ -9,6 +9,9 @@ from torch import nn
 from torchconform import Cell
 from torchconform.checks import assert_is_linear
 
+# Training in float16 needs a loss scaler and another epsilon, which have nothing to do with the subject.
+TRAINING_DTYPES = ("float32", "bfloat16")
+
 
 def linear_with(weight: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")

@@ -1,9 +1,12 @@
 """What the cases with several ranks share."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -28,3 +31,12 @@ def whole_values(cell: Cell, tensor: torch.Tensor) -> torch.Tensor:
     local = cell.read(tensor.to_local()).to(cell.device)
     parts = DTensor.from_local(local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
     return parts.full_tensor().clone()
+
+
+@contextlib.contextmanager
+def checkpoint_errors_unwrapped() -> Iterator[None]:
+    """A distributed checkpoint's own exception hides whether the subject failed or refused."""
+    try:
+        yield
+    except CheckpointException as wrapper:
+        raise next(iter(wrapper.failures.values()))[0] from None

@@ -17,6 +17,7 @@ REGIONS = {
     "clone": lambda a: a.clone(),
     "cast": lambda a: a.to(torch.float64),
     "clone_of_t": lambda a: a.t().clone(),
+    "columns": lambda a: a[:, 64:].contiguous(),
     "view": lambda a: a.t(),
 }
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from torchconform import Cell, each, eager_only, settings
 from torchconform.cases._models import frozen_layer
+from torchconform.cases._ranks import checkpoint_errors_unwrapped
 from torchconform.cases.serialize import reloaded
 from torchconform.checks import assert_same_type, flattened, is_plain, overwrite
 
@@ -103,18 +104,11 @@ def test_asynchronous(cell: Cell) -> None:
     It stages a copy that it makes with new_empty, and sets the weight's attributes on that.
     """
     weight, loaded = cell.subclass(256, 128), cell.subclass(256, 128)
+    # A subject that takes no write refuses now, and not while a thread is saving.
     overwrite(cell, cell.subclass(256, 128))
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            saving: Any = dcp.async_save({"weight": weight}, checkpoint_id=folder, no_dist=True)
-            overwrite(cell, weight)
-            saving.result()
-            dcp.load({"weight": loaded}, checkpoint_id=folder, no_dist=True)
-        except dcp.CheckpointException as wrapper:
-            raise first_failure(wrapper) from None
+    with tempfile.TemporaryDirectory() as folder, checkpoint_errors_unwrapped():
+        saving: Any = dcp.async_save({"weight": weight}, checkpoint_id=folder, no_dist=True)
+        overwrite(cell, weight)
+        saving.result()
+        dcp.load({"weight": loaded}, checkpoint_id=folder, no_dist=True)
     cell.assert_agrees(loaded, "the loaded weight")
-
-
-def first_failure(wrapper: dcp.CheckpointException) -> BaseException:
-    """The wrapper is no Exception, and hides whether the subject failed or refused."""
-    return next(iter(wrapper.failures.values()))[0]

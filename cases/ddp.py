@@ -11,13 +11,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchconform import Cell, each, part_of, settings
-from torchconform.cases._models import LoraLinear, assert_computes, linear_with
+from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, assert_computes, linear_with
 from torchconform.checks import assert_close, assert_equal, assert_resembles, assert_same_type, rounding
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("ddp",)
-DTYPES = ("float32", "bfloat16")
-on_two_ranks = settings(ranks=2, dtypes=DTYPES)
+on_two_ranks = settings(ranks=2, dtypes=TRAINING_DTYPES)
 
 # Each call, and what its tensor holds afterwards, given what each rank had.
 WRITING = {
@@ -86,9 +85,11 @@ def _check_gradients(cell: Cell, model: nn.Module, forward: Callable[..., Any]) 
     for _ in range(2):
         x, gradient = cell.dense(2, 8, 128, requires_grad=True), cell.dense(2, 8, 128)
         expected = torch.func.functional_call(model, dense, x)
-        mean = torch.autograd.grad(expected, [dense[name] for name in trained], gradient / 2)
-        output = forward(x[rank].detach().requires_grad_())
+        of_x, *mean = torch.autograd.grad(expected, [x, *(dense[name] for name in trained)], gradient / 2)
+        output = forward(batch := x[rank].detach().requires_grad_())
         (output * gradient[rank]).sum().backward()
+        assert batch.grad is not None, "the input got no gradient"
+        assert_close(cell.read(batch.grad), 2 * of_x[rank], tolerance, "the input's gradient", computed=True)
         assert_close(cell.read(output), expected[rank].detach(), tolerance, "the output", computed=True)
         for (name, parameter), right in zip(trained.items(), mean, strict=True):
             assert parameter.grad is not None, f"{name} got no gradient"
@@ -96,7 +97,7 @@ def _check_gradients(cell: Cell, model: nn.Module, forward: Callable[..., Any]) 
         model.zero_grad()
 
 
-@settings(ranks=2, dtypes=DTYPES, modes=("eager",))
+@settings(ranks=2, dtypes=TRAINING_DTYPES, modes=("eager",))
 @each(WRITING)
 def test_collective(cell: Cell, collective: tuple[Callable[..., Any], Callable[..., Any]]) -> None:
     """A collective that writes to the weight changes it, or is refused.
@@ -109,7 +110,7 @@ def test_collective(cell: Cell, collective: tuple[Callable[..., Any], Callable[.
     assert_resembles(cell, cell.read(own), expected, "the weight, after the collective")
 
 
-@settings(ranks=2, dtypes=DTYPES, modes=("eager",))
+@settings(ranks=2, dtypes=TRAINING_DTYPES, modes=("eager",))
 def test_all_gather(cell: Cell) -> None:
     """all_gather fills a list of instances with each rank's weight, or is refused."""
     weights, gathered = _of_each_rank(cell), [cell.subclass(256, 128) for _ in range(2)]

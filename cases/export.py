@@ -11,7 +11,6 @@ from torchconform.cases._models import frozen_layer
 from torchconform.trial.exporting import packaged
 
 COMPILE_IN_ONE_DTYPE = True
-NEEDS_DYNAMO = True
 USES = ("export",)
 
 
@@ -22,7 +21,7 @@ def _export(cell: Cell, layer: nn.Linear, **options: Any) -> torch.export.Export
     return torch.export.export(layer, (x,), **options)
 
 
-@settings(essential=True, runs_once=True, may_break=True)
+@settings(essential=True, runs_once=True)
 @each({"strict": True, "non_strict": False})
 def test_program(cell: Cell, strict: bool) -> None:
     """An exported module computes the same, and can be compiled again."""

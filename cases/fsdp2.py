@@ -6,6 +6,7 @@ from unittest import SkipTest
 
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
@@ -13,18 +14,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconform import Cell, each, part_of, settings
-from torchconform.cases._models import LoraLinear, frozen_layer, transformer
-from torchconform.cases._ranks import shard, whole_values
-from torchconform.cases.checkpoint import first_failure
+from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, linear_with, transformer
+from torchconform.cases._ranks import checkpoint_errors_unwrapped, shard, whole_values
+from torchconform.cases._rounding import assert_rounds_alike, revealing_input, revealing_weight
 from torchconform.checks import visible_inner_tensors
 from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("fsdp2",)
 
-# Training in float16 needs a loss scaler, which has nothing to do with the subject.
-DTYPES = ("float32", "bfloat16")
-on_two_ranks = settings(ranks=2, may_break=True, dtypes=DTYPES)
+on_two_ranks = settings(ranks=2, may_break=True, dtypes=TRAINING_DTYPES)
 
 POLICIES = {
     "mixed_precision": lambda: {"mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16)},
@@ -69,11 +68,40 @@ def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | N
 @on_two_ranks
 @settings(essential=True)
 def test_forward(cell: Cell) -> None:
-    """A sharded layer computes what it computes whole, each time that it is gathered."""
-    layer = shard(cell, cell.compile(frozen_layer(cell)), reshard_after_forward=True)
+    """A sharded layer computes what it computes whole, each time that it is gathered.
+
+    Without fsdp_pre_all_gather and fsdp_post_all_gather, the gathered weight is a plain tensor.
+    """
+    weight, x = revealing_weight(cell, 256, 128), revealing_input(cell, 128).repeat(8, 1)
+    layer, alone = shard(cell, cell.compile(linear_with(weight))), cell.compile(lambda x, w: F.linear(x, w))
+    _serve(cell, layer, 128)
+    with torch.no_grad():
+        assert_rounds_alike(
+            cell, layer(x), lambda: alone(x, weight), x, cell.read(weight), "the sharded layer's output"
+        )
+
+
+@settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
+@each(SHARDS)
+def test_forward_of_shard(cell: Cell, shape: tuple[int, int]) -> None:
+    """A sharded layer computes what it computes whole, wherever the cut falls."""
+    _serve(cell, shard(cell, linear_with(cell.subclass(*shape))), shape[1])
+
+
+@settings(ranks=2, modes=("eager",), dtypes=("float32",))
+@each(POLICIES)
+def test_forward_under(cell: Cell, policy: Callable[[], dict[str, Any]]) -> None:
+    """A sharded layer computes what it computes whole, with mixed precision or offloading too."""
+    allow_pinning()
+    _serve(cell, shard(cell, linear_with(cell.subclass(256, 128)), **policy()), 128, through=torch.bfloat16)
+
+
+def _serve(cell: Cell, layer: Any, features: int, through: torch.dtype | None = None) -> None:
     with torch.no_grad():
         for _ in range(2):
-            cell.assert_agrees(layer(cell.dense(8, 128)), "the output")
+            cell.assert_agrees(layer(cell.dense(64, features)).to(cell.dtype), "the output", through=through, depth=2)
+            if not cell.is_twin:
+                layer.reshard()
 
 
 @on_two_ranks
@@ -161,7 +189,7 @@ def test_shard(cell: Cell, shape: tuple[int, int]) -> None:
     _train(cell, _by_block(cell, nn.Sequential(LoraLinear(cell, *shape))), features=shape[1])
 
 
-@settings(ranks=2, modes=("eager",), dtypes=DTYPES)
+@settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
 def test_share(cell: Cell) -> None:
     """Each rank holds about half of the stored bytes, and sends no more than that.
 
@@ -170,7 +198,7 @@ def test_share(cell: Cell) -> None:
     _check_share(cell)
 
 
-@settings(ranks=2, modes=("eager",), dtypes=DTYPES)
+@settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
 @each(POLICIES)
 def test_share_under(cell: Cell, policy: Callable[[], dict[str, Any]]) -> None:
     """With mixed precision or offloading too, each rank holds and sends about half of the stored bytes.
@@ -216,17 +244,27 @@ def test_checkpoint(cell: Cell) -> None:
 
     Loading narrows the whole weight to each saved shard, and copies into that.
     """
+    _train(cell, cell.compile(_saved_and_loaded(cell)))
+
+
+@settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
+@part_of("checkpoint")
+def test_checkpoint_for_serving(cell: Cell) -> None:
+    """A distributed checkpoint that two ranks saved loads on one, and computes the same without gradients."""
+    with torch.no_grad():
+        cell.assert_agrees(_saved_and_loaded(cell)(cell.dense(8, 256)), "the output", depth=2)
+
+
+def _saved_and_loaded(cell: Cell) -> LoraLinear:
     folder = cell.folder / "checkpoint"
     saved, loaded = shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
     _require_hooks(loaded.weight)
-    try:
+    with checkpoint_errors_unwrapped():
         dcp.save(saved.state_dict(), checkpoint_id=folder)
         dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
-    except dcp.CheckpointException as wrapper:
-        raise first_failure(wrapper) from None
     torch.distributed.barrier()
     cell.assert_agrees(loaded.weight, "the loaded weight", exact=True)
-    _train(cell, cell.compile(loaded))
+    return loaded
 
 
 @on_two_ranks

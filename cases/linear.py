@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, each, eager_only, settings
-from torchconform.checks import assert_rounds_alike
+from torchconform.cases._rounding import assert_rounds_alike, revealing_input, revealing_weight
 
 INPUT_SHAPES = {
     "vector": (128,),
@@ -131,9 +131,8 @@ def test_spellings_agree(cell: Cell, spelling: Callable[..., Any]) -> None:
 
     Compute all of them in one function, below __torch_dispatch__.
     """
-    x, weight = cell.dense(8, 128), cell.subclass(256, 128)
-    results = spelling(x, weight), F.linear(x, weight)
-    assert_rounds_alike(cell, *results, F.linear(x, cell.read(weight)), "the product", "F.linear's")
+    x, weight = revealing_input(cell, 128), revealing_weight(cell, 256, 128)
+    assert_rounds_alike(cell, spelling(x, weight), lambda: F.linear(x, weight), x, cell.read(weight), "the product")
 
 
 @eager_only

@@ -31,6 +31,12 @@ def test_product(cell: Cell, product: Callable[..., Any]) -> None:
 
 
 @on_two_threads
+def test_forward(cell: Cell) -> None:
+    """On several threads, a product with a large weight is right without a gradient too."""
+    cell.assert_matches_dense(lambda x, w: F.linear(x, w), cell.dense(8, 512), cell.subclass(1152, 512))
+
+
+@on_two_threads
 def test_copy(cell: Cell) -> None:
     """On several threads, copy_ stores every value of a large weight."""
     weight, source = cell.subclass(1152, 512), cell.dense(1152, 512, std=3)

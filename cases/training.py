@@ -10,15 +10,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchconform import Cell, each, eager_only, part_of, settings
-from torchconform.cases._models import linear_with
+from torchconform.cases._models import TRAINING_DTYPES, linear_with
 from torchconform.cases._ranks import shard, whole_values
 from torchconform.checks import assert_close, assert_updated, rounding
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("training",)
-# In float16, AdamW's epsilon is zero.
-DTYPES = ("float32", "bfloat16")
-essential = settings(essential=True, dtypes=DTYPES)
+essential = settings(essential=True, dtypes=TRAINING_DTYPES)
 
 # The steps are large, so that they show in a coarse format too.
 OPTIMIZERS = {
@@ -95,7 +93,7 @@ def test_accumulates_and_clips(cell: Cell) -> None:
     training.step()
 
 
-@settings(modes=("eager",), dtypes=DTYPES)
+@settings(modes=("eager",), dtypes=TRAINING_DTYPES)
 def test_foreach(cell: Cell) -> None:
     """AdamW with foreach moves the weight as it moves a dense one.
 
@@ -104,7 +102,7 @@ def test_foreach(cell: Cell) -> None:
     Training(cell, _layer(cell), lambda weights: torch.optim.AdamW(weights, lr=0.5, foreach=True)).run()
 
 
-@settings(dtypes=DTYPES, may_break=True, runs_once=True)
+@settings(dtypes=TRAINING_DTYPES, may_break=True, runs_once=True)
 def test_compiled_step(cell: Cell) -> None:
     """A compiled step of AdamW moves the weight as an eager one moves a dense weight."""
     layer = _layer(cell)
@@ -112,7 +110,7 @@ def test_compiled_step(cell: Cell) -> None:
     training.run(take_step=cell.compile(lambda: training.optimizer.step()))
 
 
-@settings(modes=("eager",), dtypes=DTYPES)
+@settings(modes=("eager",), dtypes=TRAINING_DTYPES)
 @part_of("checkpoint")
 def test_resumes(cell: Cell) -> None:
     """An optimizer that was saved and loaded goes on as if it had not stopped."""
@@ -135,7 +133,7 @@ def test_gradient_through(cell: Cell, op: Callable[..., Any]) -> None:
     cell.assert_matches_dense(lambda x, w: F.linear(x, op(w)), x, weight)
 
 
-@settings(ranks=2, dtypes=DTYPES)
+@settings(ranks=2, dtypes=TRAINING_DTYPES)
 @part_of("ddp")
 def test_under_ddp(cell: Cell) -> None:
     """Under DistributedDataParallel, AdamW moves the weight as it moves a dense one."""
@@ -143,7 +141,7 @@ def test_under_ddp(cell: Cell) -> None:
     Training(cell, layer, OPTIMIZERS["adamw"], DistributedDataParallel(cell.compile(layer))).run()
 
 
-@settings(ranks=2, dtypes=DTYPES, may_break=True)
+@settings(ranks=2, dtypes=TRAINING_DTYPES, may_break=True)
 @part_of("fsdp2")
 def test_under_fsdp2(cell: Cell) -> None:
     """Under fully_shard, AdamW moves each shard, and the next all-gather has the new values."""

@@ -23,7 +23,8 @@ SOURCE = Path(__file__).read_bytes()
 
 
 def encode(values):
-    bits = values.float().view(torch.int32) + 0x80  # Round to the nearest.
+    # Adding 0x80 rounds to the nearest, but could turn a NaN into a number.
+    bits = torch.where(values.isnan(), 0x7FC00000, values.float().view(torch.int32) + 0x80)
     return (bits >> 16).to(torch.int16), (bits >> 8).to(torch.uint8)
 
 
@@ -140,10 +141,6 @@ def store(target, source, non_blocking=False):
 
 def with_dense_values(op, args, kwargs):
     """Run the op on plain tensors, and store what it wrote to them."""
-    if op is aten.mm.default and isinstance(weight := args[1], Float24) and not isinstance(args[0], Float24):
-        # A zero that depends on the other factor keeps the compiler from saving the dense weight for backward.
-        zero = args[0][:0].sum()
-        args = args[0], Float24(weight.high + zero.short(), weight.low + zero.byte(), weight.dtype)
     dense = {id(t): t.dequantize() for t in tree_leaves((args, kwargs)) if isinstance(t, Float24)}
     dense_args, dense_kwargs = tree_map_only(Float24, lambda t: dense[id(t)], (args, kwargs))
     result = op(*dense_args, **dense_kwargs)

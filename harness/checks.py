@@ -45,6 +45,8 @@ def assert_close(
     assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
     if torch.equal(actual.cpu(), expected.cpu()):
         return
+    # Without the cap, a large tolerance would let a result of zeros pass.
+    tolerance = min(tolerance, 0.9)
     values, expected = actual.cpu().double(), expected.cpu().double()
     error = (values - expected).abs().masked_fill((values == expected) | values.isnan() & expected.isnan(), 0)
     size = expected.nan_to_num(0, 0, 0).abs()
@@ -198,21 +200,6 @@ def assert_is_linear(
     expected = torch.nn.functional.linear(x.detach(), cell.read(weight), bias)
     assert_close(
         cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what, computed=True
-    )
-
-
-def assert_rounds_alike(
-    cell: Cell, actual: torch.Tensor, reference: torch.Tensor, dense: torch.Tensor, what: str, other: str
-) -> None:
-    """Two ways to one product agree, even where a tolerance lets each differ from the `dense` answer.
-
-    A few inputs may round to the other neighbour, so they need only be much nearer to each other than to that.
-    """
-    actual, reference = cell.read(actual), cell.read(reference)
-    apart, errors = relative_error(actual, reference), [relative_error(side, dense) for side in (actual, reference)]
-    assert apart <= 2 * rounding(cell.dtype) + max(errors) / 2, (
-        f"{what}: it differs by {apart:.2g} from {other}. From the dense answer, the two differ by {errors[0]:.2g} "
-        f"and {errors[1]:.2g}"
     )
 
 

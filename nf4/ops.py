@@ -80,9 +80,11 @@ def dequantize(op: Op, tensor: NF4Tensor) -> Tensor:
 def copy(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     """Copy the packed bytes. A copy that would break up blocks is dense."""
     like = _layout_of_copy(tensor, options)
+    if _needs_a_gradient(tensor):
+        return op(dense(tensor), **options)
     if like.dtype in DTYPES and (columns := as_columns(tensor)) and like.is_contiguous():
         tensor = tensor.over(columns, tensor.dtype, like.shape, like.stride())
-    if not _stays_packed(tensor, like) or _needs_a_gradient(tensor):
+    if not _stays_packed(tensor, like):
         return op(dense(tensor), **options)
     placement = {name: options[name] for name in ("device", "non_blocking", "pin_memory") if options.get(name)}
     if placement.get("device") == tensor.device:

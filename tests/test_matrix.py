@@ -73,7 +73,9 @@ def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
         if cell.outcome != "pass"
     }
     shares = ("share", "share_under-cpu_offload", "share_under-mixed_precision")
-    without_hooks = {(f"fsdp2.{name}", "not_run") for name in ("checkpoint", "full_state_dict", *shares)}
+    without_hooks = {
+        (f"fsdp2.{name}", "not_run") for name in ("checkpoint", "checkpoint_for_serving", "full_state_dict", *shares)
+    }
     # An exported program cannot return a subclass once that is unrolled, and no wrapper has memory of its own.
     exports = ("context.export", "export.dynamic_batch-strict", "export.dynamic_batch-non_strict")
     limits = {(name, "torch_limit") for name in (*exports, "checkpoint.safetensors_whole", "compose.derivative-jvp")}

@@ -1,11 +1,12 @@
 """Promising uses, and the modes that export."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 from driving import judging, python, torchconform, write
-from planted.faults import NO_TORCH_FUNCTION, ON_DENSE, ROUNDS_IN_LINEAR, float24
+from planted.faults import DECLARES_A_TOLERANCE, NO_TORCH_FUNCTION, ON_DENSE, ROUNDS_IN_LINEAR, float24
 
 from torchconform import Subject
 from torchconform.plan.catalog import topic_of
@@ -48,6 +49,9 @@ def test_a_blocked_use_fails_the_run_only_if_it_is_promised(tmp_path, promise, s
     assert done.returncode == status
     assert statuses(tmp_path)["ddp"] == ("blocked", "aten.cat is refused")
     assert ("the use ddp is promised, but aten.cat is refused" in done.stdout) == bool(promise)
+    for command in re.findall(r"Repro: torchconform (.*)", done.stdout):
+        printed = torchconform(*shlex.split(command), cwd=tmp_path)
+        assert (printed.stderr, "is promised" in printed.stdout) == ("", True)
 
 
 def test_without_gradients_in_its_promise_no_case_passes_one(tmp_path):
@@ -77,12 +81,32 @@ def test_a_promise_holds_only_in_the_dtypes_that_the_subject_takes(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "says"),
-    [(["--use=serving"], "unknown use 'serving'"), (["--use=inference", "--case=ddp"], "a use that is not promised")],
+    [
+        (["--use=serving"], "unknown use 'serving'"),
+        (["--use=inference", "--case=ddp"], "a use that is not promised"),
+        (["--use=training", "--mode=export"], "--use training cannot be checked"),
+    ],
 )
 def test_a_wrong_promise_gets_one_line(tmp_path, options, says):
     done = torchconform("list", *options, cwd=tmp_path)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert says in done.stderr
+
+
+def test_a_promise_fails_if_its_cases_have_no_dtype_that_the_subject_takes(tmp_path):
+    imports = "import torch\nfrom torchconform import Subject\nfrom torchconform.nf4 import to_nf4"
+    write(tmp_path / "mine.py", f"{imports}\nit = Subject(to_nf4, dtypes=[torch.float16], uses=['training'])")
+    with judging(tmp_path, cell=[cell := "mine:it/training.step-sgd/float32/cpu/eager"]) as judged:
+        assert "the use training is promised" in judged(cell).message
+
+
+def test_a_subject_may_round_its_inputs_at_random(tmp_path):
+    noise = "    if op is aten.mm.default: dense_args = args[0] + torch.randn_like(args[0]) / 200, dense_args[1]\n"
+    fault = float24("at_random", "", ON_DENSE, noise + ON_DENSE, "", DECLARES_A_TOLERANCE)
+    fault.write(tmp_path)
+    cases = ["linear.spellings_agree-matmul", "tensor_parallel.forward-rows"]
+    with judging(tmp_path, cell=[f"{fault.subject}/{case}/float32/cpu/eager" for case in cases]) as judged:
+        assert [judged(cell).outcome for cell in judged.cases] == ["pass", "pass"]
 
 
 @pytest.mark.parametrize("uses", ["inference", [], ["serving"]])
@@ -117,6 +141,7 @@ def test_the_export_modes_run_the_cases_that_suit_them(tmp_path):
         assert {"linear", "inference", "write"} <= topics
         assert not topics & {"backward", "fsdp2", "recompile", "training"}
         assert judged("nf4/write.copy_from_dense/float32/cpu/export").outcome == "pass"
+        assert judged("nf4/export.program-strict/float32/cpu/export").outcome == "pass"
         assert judged("nf4/linear.bias/float32/cpu/aoti").outcome == "pass"
         assert "cannot return a subclass" in judged("nf4/view.op-t/float32/cpu/aoti").message
         assert "cannot be seen" in judged("nf4/write.zero/float32/cpu/aoti").message

@@ -38,7 +38,8 @@ def add_candidate_options(parser: argparse.ArgumentParser, index_help: str) -> N
 
 
 def case_options(arguments: argparse.Namespace) -> list[str]:
-    return [f"--cases={path}" for path in arguments.cases]
+    """What decides a cell's verdict, besides its id."""
+    return [*(f"--cases={path}" for path in arguments.cases), *(f"--use={use}" for use in arguments.use)]
 
 
 def cell_options(arguments: argparse.Namespace) -> list[str]:

@@ -12,7 +12,7 @@ from torchconform.bisect.search import Answer, Candidates, Search, progress
 from torchconform.bisect.stages import find_stage
 from torchconform.builds import index, store
 from torchconform.builds.environment import Environment
-from torchconform.plan.options import DEFAULT_TIMEOUT, all_case_files
+from torchconform.plan.options import DEFAULT_TIMEOUT, add_promise, all_case_files
 from torchconform.plan.selection import Selection
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import CellId
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--probe", action="store_true", help="run the cell once, for `git bisect run`: exit 0, 1 or 125")
     add("--fails-with", metavar="CHECK", help="with --probe: a failure of any other check is 125")
+    add_promise(add)
     add("--clear-cache", action="store_true", help="remove cached environments and unfinished searches")
 
 
@@ -94,7 +95,7 @@ def _checked_cell(arguments: argparse.Namespace) -> CellId:
                 raise UsageError(f"{option} does not go with {form}")
     if "--good" in _FORMS[form] and not (arguments.good and arguments.bad):
         raise UsageError("give both --good and --bad, or --stages")
-    (cell,) = Selection.of(cell=[arguments.cell]).cells
+    (cell,) = Selection.of(cell=[arguments.cell], use=arguments.use).cells
     if not arguments.probe:
         all_case_files(arguments.cases)
     return cell

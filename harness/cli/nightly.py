@@ -49,8 +49,6 @@ def main(arguments: argparse.Namespace) -> int:
     options = cell_options(arguments)
     options += ["-n", arguments.n] if arguments.n else []
     options += [f"--expect={arguments.expect}"] if arguments.expect else []
-    # A second run of the failing cells must hold them to the same promise.
-    options += [f"--use={use}" for use in arguments.use]
     night = Night(
         package=package,
         index=choose_index(arguments.index_url, nightly=True),

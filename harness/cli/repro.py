@@ -3,7 +3,7 @@ import contextlib
 import sys
 
 from torchconform.engine.engine import Engine
-from torchconform.plan.options import Isolation, add_own_cases, add_timeout, all_case_files
+from torchconform.plan.options import Isolation, add_own_cases, add_promise, add_timeout, all_case_files
 from torchconform.plan.planning import Plan
 from torchconform.plan.selection import Selection
 from torchconform.reports.errors import UsageError
@@ -12,11 +12,12 @@ from torchconform.reports.errors import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cell", metavar="CELL_ID")
     add_own_cases(parser.add_argument)
+    add_promise(parser.add_argument)
     add_timeout(parser.add_argument)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    selection = Selection.of(cell=[arguments.cell])
+    selection = Selection.of(cell=[arguments.cell], use=arguments.use)
     files = all_case_files(arguments.cases)
     with contextlib.closing(Engine(selection, Isolation.from_options(arguments))) as engine:
         ((cell, case),) = Plan.of(selection, engine, files).cells.items()

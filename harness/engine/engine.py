@@ -98,11 +98,10 @@ class Engine:
         offer = self.setup.offer
         promise = self.selection.promise(cell.subject, offer)
         # A use's essential cases are all in one file.
-        essential = [c for c in self.cases(case.path) if c.settings.essential and c.is_wanted_under(promise)]
-        if case in essential:
-            result.essential_to = case.settings.uses[0]
-            result.essential_cases = sum(runs_in(each, cell.mode) for each in essential)
-        return held_to(promise, offer.dtypes.get(cell.subject, []), result)
+        wanted = {c for c in self.cases(case.path) if c.settings.essential and c.is_wanted_under(promise)} | {case}
+        result.essential_to = case.settings.uses[0]
+        result.essential_cases = sum(runs_in(each, cell.mode) for each in wanted)
+        return held_to(promise, offer.dtypes.get(cell.subject, []), case, result)
 
     def repro(self, case: Case, result: CellResult) -> str:
         """A standalone script for a cell that has been judged."""

@@ -66,6 +66,11 @@ def add_run_options(add_option: Callable[..., Any], timeout_is_taken: bool = Fal
     add_option("--accept", action="store_true", help="update that file to agree with this run")
 
 
+def add_promise(add_option: Callable[..., Any]) -> None:
+    """For the commands that take one cell, and not the filters."""
+    add_option("--use", action="append", default=[], metavar="NAME", help="a promised use, as for run")
+
+
 def add_own_cases(add_option: Callable[..., Any]) -> None:
     text = "a file or folder of your own cases, beside the built-in ones"
     add_option("--cases", action="append", default=[], type=Path, metavar="PATH", help=text)

@@ -76,8 +76,17 @@ class Plan:
             raise UsageError(
                 f"no cell is selected: the chosen cases do not run in the chosen modes and dtypes{outside}"
             )
+        self._check_promise()
         if int(self._selection.shard.partition("/")[2] or 1) > len(self.cells):
             raise UsageError(f"--shard {self._selection.shard} asks for more shards than the {len(self.cells)} cells")
+
+    def _check_promise(self) -> None:
+        """Unless cases are chosen by name, each --use must be put to the test."""
+        tested = {case.settings.uses[0] for case in self.cells.values() if case.settings.essential}
+        collected = {topic_of(case.path) for case in self._cases}
+        for use in () if self._selection.globs else self._selection.uses:
+            if use in collected - tested:
+                raise UsageError(f"--use {use} cannot be checked: its cases do not run in the chosen modes and dtypes")
 
     def in_order(self) -> list[CellId]:
         """The cells of every shard.

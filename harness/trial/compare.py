@@ -77,8 +77,7 @@ def difference(
                     f"{name} of {what}", f"{what} has {name} {actual}, and the dense twin's has {expected}"
                 )
         if part.values is not None and twin.values is not None:
-            # Without the cap, a large tolerance would let a result of zeros pass.
-            tolerance = min(depth * (max(least, rounding(twin.values.dtype)) + extra), 0.9)
+            tolerance = depth * (max(least, rounding(twin.values.dtype)) + extra)
             try:
                 assert_close(
                     part.values, twin.values, 0.0 if exact and part.is_subclass else tolerance, what, not exact

@@ -102,7 +102,8 @@ def try_subject(name: str, device: str) -> list[str]:
         else:
             if not taken:
                 _check_built(name, subject, tensor)
-            if not (taken and isinstance(tensor, torch.Tensor) and is_plain(tensor) and name != "dense"):
+            # Returning a plain tensor is a way to decline a dtype.
+            if name == "dense" or not is_plain(tensor):
                 taken.append(dtype)
     if not taken:
         shape = list(_SHAPE)

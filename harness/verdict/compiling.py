@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchconform.plan.catalog import Settings
-from torchconform.plan.modes import abilities
+from torchconform.plan.modes import OTHER_MODES, abilities
 from torchconform.reports.format.results import CellResult, CompilerEvent, Counts
 from torchconform.verdict.records import Control, Problem, TrialKey, Trials, without_details
 
@@ -29,8 +29,8 @@ def problems_of(key: TrialKey, settings: Settings, trials: Trials) -> list[Probl
 def graph_budget(mode: str, settings: Settings, trials: Trials, enough: float = float("inf")) -> int:
     """The most graphs that a control needs. The later controls are not asked once one needs `enough`."""
     budget = 0
-    for control in Control:
-        budget = max(budget, trials[TrialKey(mode, control)].first_graphs + settings.spare_graphs)
+    for key in _yardsticks(mode):
+        budget = max(budget, trials[key].first_graphs + settings.spare_graphs)
         if budget >= enough:
             break
     return budget
@@ -42,15 +42,25 @@ def add_events(result: CellResult, settings: Settings, trials: Trials) -> None:
     events = trials[key].events
     if not (events.graph_breaks or events.recompiles):
         return
-    plain = trials[TrialKey(result.mode, Control.PLAIN)]
-    result.plain = Counts(plain.graphs, len(plain.events.graph_breaks), len(plain.events.recompiles))
     result.graph_breaks = [
         replace(event, in_control=_control_breaks_too(event, key, trials)) for event in events.graph_breaks
     ]
     over_budget = bool(_recompiles(key, settings, trials))
+    is_excused = not over_budget and all(event.in_control for event in result.graph_breaks)
+    plain = trials[_yardsticks(result.mode)[0] if is_excused else TrialKey(result.mode, Control.PLAIN)]
+    result.plain = Counts(plain.graphs, len(plain.events.graph_breaks), len(plain.events.recompiles))
     result.recompiles = [
         replace(event, in_control=not over_budget or event in plain.events.recompiles) for event in events.recompiles
     ]
+
+
+def _yardsticks(mode: str) -> list[TrialKey]:
+    """The controls' trials that can excuse a break or a graph, the cheapest first.
+
+    A backend can only add to Dynamo's breaks and guards. So what a plain tensor needs with none, it needs with any.
+    """
+    without_a_backend = [] if mode in OTHER_MODES else [TrialKey("dynamo", Control.PLAIN)]
+    return [*without_a_backend, *(TrialKey(mode, control) for control in Control)]
 
 
 def _graph_breaks(key: TrialKey, settings: Settings, trials: Trials) -> list[Problem]:
@@ -78,8 +88,7 @@ def _control_breaks_too(event: CompilerEvent, key: TrialKey, trials: Trials) -> 
     def alike(key: TrialKey) -> list[CompilerEvent]:
         return [other for other in trials[key].events.graph_breaks if _kind(other) == _kind(event)]
 
-    for control in Control:
-        theirs = alike(TrialKey(key.mode, control))
+    for theirs in map(alike, _yardsticks(key.mode)):
         # The same break can be located inside the subject's __torch_function__, so counts decide first.
         if len(alike(key)) <= len(theirs) or any(other.location == event.location for other in theirs):
             return True

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 
-from torchconform.reports.analysis.uses import obstacle
+from torchconform.plan.catalog import Case
+from torchconform.reports.analysis.uses import what_blocks
 from torchconform.reports.format.results import CellResult
 from torchconform.reports.format.uses import BROKEN_PROMISE
 
 
-def held_to(promise: tuple[str, ...], dtypes: list[str], result: CellResult) -> CellResult:
-    """What blocks a promised use is an error. `dtypes` are those that the subject takes."""
-    because = obstacle(result)
-    if result.essential_to not in promise or result.dtype not in dtypes or not because:
+def held_to(promise: tuple[str, ...], taken: list[str], case: Case, result: CellResult) -> CellResult:
+    """What blocks a promised use is an error. `taken` are the dtypes that the subject can be built in."""
+    because = what_blocks(result)
+    another_dtype_decides = result.dtype not in taken and set(taken).intersection(case.settings.dtypes or taken)
+    if result.essential_to not in promise or another_dtype_decides or not because:
         return result
     message = f"the use {result.essential_to} is promised, but {because}"
     if result.message not in message:

@@ -4,23 +4,28 @@ import shlex
 
 from torchconform.reports.format.environment import Versions, packages, version
 from torchconform.reports.format.results import CellResult
+from torchconform.reports.format.uses import BROKEN_PROMISE
 
 
 def repro_command(cell: CellResult) -> str:
     """Nothing for a cell that carries its own script, since its id cannot rebuild it."""
-    return "" if cell.script else shlex.join(["torchconform", "repro", str(cell.id)])
+    return "" if cell.script else shlex.join(["torchconform", "repro", str(cell.id), *_promise(cell)])
 
 
 def bisect_command(cell: CellResult, good: Versions, bad: Versions) -> str:
     """The search for whatever differs between the two runs."""
     if cell.script:
         return ""
-    return shlex.join(["torchconform", "bisect", str(cell.id), *_bisect_options(cell, good, bad)])
+    return shlex.join(["torchconform", "bisect", str(cell.id), *_bisect_options(cell, good, bad), *_promise(cell)])
 
 
 def version_range(good: str, bad: str) -> list[str]:
     nightly = ["--nightly"] if ".dev" in good or ".dev" in bad else []
     return ["--good", good, "--bad", bad, *nightly]
+
+
+def _promise(cell: CellResult) -> list[str]:
+    return ["--use", cell.essential_to] if cell.check == BROKEN_PROMISE else []
 
 
 def _bisect_options(cell: CellResult, good: Versions, bad: Versions) -> list[str]:

@@ -61,7 +61,7 @@ def judge_uses(cells: Sequence[CellResult]) -> list[UseResult]:
     ]
 
 
-def obstacle(cell: CellResult) -> str:
+def what_blocks(cell: CellResult) -> str:
     """What stops an essential case that neither passes nor fails. Nothing, if it could not be run."""
     if cell.check == BROKEN_PROMISE:
         return cell.cause
@@ -80,8 +80,8 @@ def _status(cells: list[CellResult]) -> tuple[Status, str, str]:
     others = [c for c in cells if c.settled_outcome != "pass" and not (c.was_declined and c.case in passed)]
     if failed := [cell for cell in others if cell.failed and cell.check != BROKEN_PROMISE]:
         return "broken", title(failed[0]), str(failed[0].id)
-    if blocked := list(filter(obstacle, others)):
-        return "blocked", obstacle(blocked[0]), str(blocked[0].id)
+    if blocked := list(filter(what_blocks, others)):
+        return "blocked", what_blocks(blocked[0]), str(blocked[0].id)
     if left := [cell for cell in others if cell.case not in passed]:
         return "not_run", left[0].message, str(left[0].id)
     if len(passed) < (needed := cells[0].essential_cases):

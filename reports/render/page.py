@@ -11,6 +11,7 @@ from torchconform.reports.analysis.uses import tables
 from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, writing_report
 from torchconform.reports.format.environment import packages, version
 from torchconform.reports.format.results import FAILURES, OUTCOMES, CellResult, Results
+from torchconform.reports.format.uses import BROKEN_PROMISE
 from torchconform.reports.render.rendering import write_page
 from torchconform.reports.storage import save_results
 
@@ -51,6 +52,7 @@ def _context(results: Results) -> dict[str, Any]:
             "columns": _columns(cells),
             "choices": choices,
             "failures": FAILURES,
+            "brokenPromise": BROKEN_PROMISE,
             "torch": version(results.environment),
         },
     }

@@ -2,7 +2,8 @@
 const dialog = find("#cell");
 
 const shellQuote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
-const commandLine = (...words) => ["torchconform", ...words].map(shellQuote).join(" ");
+const promise = (cell) => (cell.check === data.brokenPromise ? ["--use", cell.essential_to] : []);
+const commandLine = (name, cell, ...options) => ["torchconform", name, cell.id, ...options, ...promise(cell)].map(shellQuote).join(" ");
 
 function command(text) {
   return element("div", { class: "command" }, element("code", {}, text), element("button", { type: "button", class: "copy" }, "Copy"));
@@ -16,10 +17,10 @@ function bisectCommands(cell) {
   goodVersion.oninput = () => {
     const good = goodVersion.value.trim().split("+")[0] || "GOOD_VERSION";
     const nightly = `${good} ${data.torch}`.includes(".dev") ? ["--nightly"] : [];
-    builds.firstChild.textContent = commandLine("bisect", cell.id, "--good", good, "--bad", data.torch || "BAD_VERSION", ...nightly);
+    builds.firstChild.textContent = commandLine("bisect", cell, "--good", good, "--bad", data.torch || "BAD_VERSION", ...nightly);
   };
   goodVersion.oninput();
-  const stages = cell.mode !== "eager" && command(commandLine("bisect", cell.id, "--stages"));
+  const stages = cell.mode !== "eager" && command(commandLine("bisect", cell, "--stages"));
   return [stages, builds, element("label", {}, "Last good torch version ", goodVersion)];
 }
 
@@ -62,7 +63,7 @@ function showCell(cell) {
     Note: cell.note,
     Known: cell.expected && (cell.reason || "Listed in the expectations file."),
     Flaky: cell.flaky && "It failed once, and not when it ran again.",
-    Repro: command(cell.script || commandLine("repro", cell.id)),
+    Repro: command(cell.script || commandLine("repro", cell)),
     Bisect: !cell.script && !["pass", "not_run"].includes(cell.outcome) && bisectCommands(cell),
     Compiled: compilerCounts(cell, breaks, recompiles),
     Breaks: breaks.length && breaks,
