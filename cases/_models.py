@@ -37,7 +37,7 @@ class LoraLinear(nn.Module):
 
     def __init__(self, cell: Cell, outputs: int, inputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(cell.build(cell.dense(outputs, inputs, std=inputs**-0.5)), requires_grad=False)
+        self.weight = nn.Parameter(cell.subclass(outputs, inputs, std=inputs**-0.5), requires_grad=False)
         self.down = nn.Parameter(cell.dense(4, inputs, std=inputs**-0.5).clone())
         self.up = nn.Parameter(cell.dense(outputs, 4, std=0.1).clone())
 

@@ -127,6 +127,7 @@ class Night:
         progress(f"Exploring {subject}.\n")
         folder = _explore_folder(subject)
         options = [f"--subject={subject}", f"--examples={self.examples}", f"--seed={started:%Y%m%d}"]
+        options += [option for option in self.options if option.startswith("--expect=")]
         process = environment.run("-m", "torchconform", "explore", *options, f"--report={self.report / folder}")
         command = markdown_code(" ".join(["torchconform explore", *options]))
         if process.returncode == 0:

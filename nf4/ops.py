@@ -45,7 +45,7 @@ def _writes_to_nf4(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return False
 
 
-@implements(aten._unsafe_view.default)
+@implements(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
     """Every view is the same storage under the geometry that a plain tensor would get."""
 

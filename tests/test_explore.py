@@ -1,4 +1,4 @@
-from driving import python, torchconform
+from driving import python, torchconform, write
 from planted.faults import FAULTS
 
 from torchconform.reports.storage import load_results
@@ -31,7 +31,10 @@ def test_compiled_programs_raise_no_alarm(tmp_path):
 
 def test_finds_and_shrinks_a_fault_of_two_steps_the_same_way_twice(tmp_path):
     TWO_STEPS.write(tmp_path)
-    first, second = (explore(tmp_path, f"--subject={TWO_STEPS.subject}", "--examples=500") for _ in range(2))
+    write(tmp_path / "known.toml", '[[known]]\ncells = "*/explore.*"\noutcome = "wrong"\nreason = "offset"')
+    options = f"--subject={TWO_STEPS.subject}", "--examples=500"
+    first, second = explore(tmp_path, *options), explore(tmp_path, *options, "--expect=known.toml")
+    assert (first.ok, second.ok) == (False, True)
     assert [(cell.id, cell.message) for cell in first.cells] == [(cell.id, cell.message) for cell in second.cells]
     shortest = min(
         (cell for cell in first.cells if cell.failed), key=lambda cell: cell.script.count("pool.assert_step")

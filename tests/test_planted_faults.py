@@ -79,6 +79,9 @@ def test_records_recompiles_beside_the_plain_count(judge):
         ("gathers_the_wrong_scales", "the output or the loss"),
         ("collectives_are_lost", "after the collective"),
         ("copy_stays_packed_with_a_gradient", "tangent"),
+        ("alpha_is_ignored", "not close"),
+        ("diagonal_is_a_copy", "not close"),
+        ("backward_is_doubled", "not close"),
         ("cache_key_has_an_id", "misses the warm compile cache"),
     ],
 )

@@ -5,11 +5,11 @@ import sys
 from typing import TYPE_CHECKING
 
 from torchconform.engine.engine import Engine
+from torchconform.plan import expectations
 from torchconform.plan.catalog import DTYPES
-from torchconform.plan.options import Isolation, add_report, add_timeout
+from torchconform.plan.options import Isolation, add_expect, add_report, add_timeout, check_run_options
 from torchconform.plan.selection import FILTERS, Selection
 from torchconform.reports.errors import UsageError
-from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, check_folder
 from torchconform.session.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="the same seed gives the same result")
     add_timeout(parser.add_argument)
     add_report(parser.add_argument)
+    add_expect(parser.add_argument)
+    parser.set_defaults(accept=False)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -45,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         dtype=arguments.dtype,
         device=[arguments.device],
     )
-    check_folder(arguments.report, RESULTS_FILE, PAGE_FILE)
+    known = expectations.parse(check_run_options(arguments), arguments.expect)
     ledger = Ledger()
     with contextlib.closing(Engine(selection, Isolation.from_options(arguments))) as engine:
         ledger.describe_run(*engine.about_the_run())
@@ -65,6 +67,9 @@ def main(arguments: argparse.Namespace) -> int:
             raise
         finally:
             for cell in (cell for search in searches for cell in search.results()):
+                # A search need not meet a defect again, so no entry is ever stale here.
+                if cell.failed:
+                    expectations.mark(cell, known, ledger.results.environment["torch"])
                 ledger.add(cell)
             if ledger:
                 ledger.finish(arguments.report)

@@ -6,7 +6,7 @@ from torchconform.bisect.options import add_candidate_options, cell_options
 from torchconform.builds.index import NIGHTLY_INDEX_VARIABLE, choose_index
 from torchconform.cli.run import workers
 from torchconform.nightly import Night
-from torchconform.plan.options import add_report, all_case_files, check_run_options
+from torchconform.plan.options import add_expect, add_report, all_case_files, check_run_options
 from torchconform.plan.selection import FILTERS, Selection
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", action="append", default=[], metavar=metavar, help=text)
     add_candidate_options(parser, f"the index (default: ${NIGHTLY_INDEX_VARIABLE}, or PyTorch's nightly CPU index)")
     add("-n", type=workers, metavar="N", help="worker processes (default: one for each core)")
-    add("--expect", type=Path, metavar="FILE", help="a TOML file of known failures")
+    add_expect(add)
     add(
         "--explore",
         type=count,

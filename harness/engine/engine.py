@@ -106,12 +106,16 @@ class Engine:
     def repro(self, case: Case, result: CellResult) -> str:
         """A standalone script for a cell that has been judged."""
         cell, budget = result.id, 0
-        if script := self._verdict(cell, case, None).torch_script:
-            return script
+        if (verdict := self._verdict(cell, case, None)).torch_script:
+            return verdict.torch_script
+        if case.settings.own_twin and not verdict.sample:
+            raise UsageError(f"no sample of {cell} fails or is refused, so there is no call to show")
         if result.check in COMPILER_CHECKS and cell.mode != "eager":
             budget = self._with_trials(cell, case, None, functools.partial(graph_budget, cell.mode, case.settings))
         with self._launcher.throwaway(cell.subject, cell.device) as process:
             worker = self._launcher.ask_user_code(process, "writing the script")
+            if verdict.sample:
+                return worker.repro_of_sample(result, self.setup.environment, verdict.sample)
             return worker.repro(case, result, self.setup.environment, budget, self._isolation.timeout)
 
     def run_trial(
@@ -123,6 +127,7 @@ class Engine:
         self.setup.wait_for_mode(key.mode, cell.device)
         subject, folder = None if key.control else cell.subject, self.new_path()
         alone = alone or self._isolation.alone
+        request["promise"] = self.selection.promise(cell.subject, self.setup.offer)
         if key.mode == "inductor" and not alone and is_built_in(case.path):
             request["generated_code"] = self._once(("generated code", subject), self.new_path)
         with self._pools[cell.device].team(subject, case, key.mode, alone) as team:
@@ -198,7 +203,8 @@ class Engine:
 
 
 def _record_key(cell: CellId, case: Case, key: TrialKey) -> tuple[Any, ...]:
-    is_shared = key.control is not None and not key.follows
+    # What a case with its own twin tries depends on the subject's promise.
+    is_shared = key.control is not None and not (key.follows or case.settings.own_twin)
     return None if is_shared else cell.subject, case, cell.dtype, cell.device, key
 
 

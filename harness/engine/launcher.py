@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 from torchconform.engine.once import Once
 from torchconform.engine.process import Died, Process
+from torchconform.plan.catalog import is_built_in
 from torchconform.reports.errors import UsageError
 
 if TYPE_CHECKING:
@@ -81,7 +82,8 @@ class Launcher:
 
     def load_cases(self, process: Process, path: Path) -> None:
         if path not in process.prepared:
-            self.ask_user_code(process, f"importing the cases in {path}").load_cases(path)
+            ask = self.ask_torch if is_built_in(path) else self.ask_user_code
+            ask(process, f"importing the cases in {path}").load_cases(path)
             process.prepared.add(path)
 
     def ask_torch(self, process: Process, doing: str) -> "Worker":

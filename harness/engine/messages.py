@@ -40,6 +40,8 @@ class TrialRequest:
     # The record of the trial that `key.follows` names.
     earlier: Trial | None = None
     rounds: int = ROUNDS
+    # The uses that the cell's subject promises.
+    promise: tuple[str, ...] = ()
     # Where the trials of a batch share the code that Inductor generates. None for one that runs alone.
     generated_code: Path | None = None
     # Called in the worker just before the trial.

@@ -37,6 +37,8 @@ class Settings:
     needs: str = ""
     # The scenario makes Dynamo start afresh each time, as a new optimizer does, so it is not run a second time.
     runs_once: bool = False
+    # It compares with dense values by itself, so it is not first run as its own twin.
+    own_twin: bool = False
     # The uses that it belongs to. Under a promise it runs only if all of them are promised.
     uses: tuple[str, ...] = ()
     # It is one of the cases that decide whether the first of those uses works.
@@ -114,8 +116,16 @@ class Case:
         return bool({GRADIENTS, "adapters", "training"}.intersection(self.settings.uses))
 
     def is_wanted_under(self, promise: tuple[str, ...]) -> bool:
-        covered = {*promise, GRADIENTS} if {"adapters", "training"}.intersection(promise) else set(promise)
-        return not promise or covered.issuperset(self.settings.uses)
+        return all(covers(promise, use) for use in self.settings.uses)
+
+
+def covers(promise: tuple[str, ...], use: str) -> bool:
+    return not promise or not set(promise).isdisjoint(("adapters", "training") if use == GRADIENTS else [use])
+
+
+def is_sweep(path: Path) -> bool:
+    """Its hundreds of cases run only when --case or --cell names the topic, and by default in eager float32."""
+    return path == BUILT_IN_FOLDER / "opinfo.py"
 
 
 def topic_of(path: Path) -> str:

@@ -54,6 +54,10 @@ def add_report(add_option: Callable[..., Any]) -> None:
     add_option("--report", type=Path, default=Path("conformance-report"), metavar="DIR", help=text)
 
 
+def add_expect(add_option: Callable[..., Any]) -> None:
+    add_option("--expect", type=Path, metavar="FILE", help="a TOML file of known failures")
+
+
 def add_run_options(add_option: Callable[..., Any], timeout_is_taken: bool = False) -> None:
     add_filters(add_option)
     add_timeout(add_option, timeout_is_taken)
@@ -62,7 +66,7 @@ def add_run_options(add_option: Callable[..., Any], timeout_is_taken: bool = Fal
         "--alone", action="store_true", help="run every trial in a fresh process: slower, with the same verdicts"
     )
     add_option("--spawn", action="store_true", help="start workers afresh and never fork, as on CUDA and macOS")
-    add_option("--expect", type=Path, metavar="FILE", help="a TOML file of known failures")
+    add_expect(add_option)
     add_option("--accept", action="store_true", help="update that file to agree with this run")
 
 

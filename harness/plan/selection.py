@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from torchconform.plan.catalog import DTYPES, Case, topic_of
+from torchconform.plan.catalog import DTYPES, Case, is_sweep, topic_of
 from torchconform.plan.modes import OTHER_MODES, runs_in
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import STAGES, CellId
@@ -62,6 +62,8 @@ class Selection:
     cells: tuple[CellId, ...]
     shard: str
     uses: tuple[str, ...]
+    # The modes were asked for, and are not just the default.
+    has_modes: bool
 
     @classmethod
     def of(cls, **filters: list[str]) -> "Selection":
@@ -96,12 +98,15 @@ class Selection:
             devices=given["device"],
             cells=cells,
             shard=options.shard and f"{int(shard[1])}/{int(shard[2])}",
+            has_modes=bool(given["mode"]),
             uses=tuple(dict.fromkeys(options.use)),
         )
 
     def may_want(self, file: Path) -> bool:
         """False if no case in the file can match, which saves importing it."""
         topics = [glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0] for glob in self.globs]
+        if is_sweep(file):
+            return any(glob.partition(".")[0] == topic_of(file) for glob in self.globs)
         return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
 
     def promise(self, subject: str, offer: Offer) -> tuple[str, ...]:
@@ -113,6 +118,8 @@ class Selection:
             return []
         modes = [mode for mode in self.modes if runs_in(case, mode)]
         dtypes = [dtype for dtype in self.dtypes or DTYPES if dtype in (case.settings.dtypes or DTYPES)]
+        if is_sweep(case.path):
+            modes, dtypes = modes if self.has_modes else ["eager"], dtypes if self.dtypes else ["float32"]
         subjects = [name for name in self.subjects if self.cells or case.is_wanted_under(self.promise(name, offer))]
         product = itertools.product(subjects, [case.name], dtypes, self.devices or offer.devices, modes)
         cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 import jinja2
 
@@ -18,7 +19,7 @@ from torchconform.trial.modes import OTHER_COMPILERS
 from torchconform.trial.run import seed_for
 from torchconform.verdict.compiling import COMPILER_CHECKS
 from torchconform.verdict.judge import SECOND_ROUND
-from torchconform.verdict.records import ROUNDS
+from torchconform.verdict.records import ROUNDS, Sample
 
 
 def script(case: Case, result: CellResult, environment: dict[str, str], budget: int, timeout: float) -> str:
@@ -57,11 +58,11 @@ def script(case: Case, result: CellResult, environment: dict[str, str], budget: 
         "from types import SimpleNamespace": uses("subject") and subject.startswith("SimpleNamespace"),
     }
     imports = quotes.imports | {line for line, is_needed in needed.items() if is_needed}
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("torchconform.repro"), trim_blocks=True)
-    return templates.get_template("repro.py.jinja").render(
+    return _render(
+        "repro.py.jinja",
         result=result,
         header=_header(result, environment),
-        imports=sorted(imports, key=lambda line: (line.startswith("from"), line)),
+        imports=sorted(imports, key=_import_order),
         code="\n\n\n".join(quotes.definitions),
         uses=uses,
         compares=compares,
@@ -69,7 +70,7 @@ def script(case: Case, result: CellResult, environment: dict[str, str], budget: 
         read=read,
         subject=subject,
         tolerance=load_subject(result.subject).tolerance,
-        backend=repr("eager" if result.mode == "dynamo" else result.mode),
+        backend=_backend(result.mode),
         mode=repr(result.mode),
         exports=exports,
         one_graph=one_graph,
@@ -81,6 +82,42 @@ def script(case: Case, result: CellResult, environment: dict[str, str], budget: 
         variant=variant,
         seeds=[seed_for(case, result.dtype, round) for round in range(ROUNDS if twice else 1)],
     )
+
+
+def sample_script(result: CellResult, environment: dict[str, str], sample: Sample) -> str:
+    """For a cell that has named the one sample that fails."""
+    quotes = Quotes()
+    build, read, _ = _quote_subject(quotes, result.subject)
+    run = f"lambda op: torch.compile(op, backend={_backend(result.mode)})"
+    if result.mode in ("eager", "thunder"):
+        run = "lambda op: op" if result.mode == "eager" else "__import__('thunder').jit"
+    elif not abilities(result.mode).just_in_time:
+        quotes.add(exporting, "exported")
+        run = f"lambda op: exported(op, ahead_of_time={result.mode == 'aoti'})"
+    return _render(
+        "sample.py.jinja",
+        result=result,
+        header=_header(result, environment),
+        imports=sorted({*quotes.imports, *sample.imports}, key=_import_order),
+        code="\n\n\n".join(quotes.definitions),
+        build=build,
+        read=read,
+        run=run,
+        statements=sample.statements,
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("torchconform.repro"), trim_blocks=True)
+    return templates.get_template(template).render(values)
+
+
+def _import_order(line: str) -> tuple[bool, str]:
+    return line.startswith("from"), line
+
+
+def _backend(mode: str) -> str:
+    return repr("eager" if mode == "dynamo" else mode)
 
 
 def _quote_subject(quotes: Quotes, name: str) -> tuple[str, str, str]:

@@ -9,12 +9,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchconform.checks import rounding
+from torchconform.plan.catalog import covers
 from torchconform.subjects import Subject
 from torchconform.trial import building
 from torchconform.trial.compare import Difference, Snapshot, difference, snapshots
 from torchconform.trial.evidence import StandInWatch
 from torchconform.trial.exceptions import Owners
 from torchconform.trial.modes import Compiler
+from torchconform.verdict.records import Sample
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +30,8 @@ class Setting(NamedTuple):
     seed: int
     folder: Path
     owners: Owners
+    # The uses that the subject promises.
+    promise: tuple[str, ...] = ()
 
 
 class Built(NamedTuple):
@@ -58,6 +62,10 @@ class Cell:
         self.got_subject = False
         # The kinds of thing that were compared and could have differed: "tensors", and "others" such as shapes.
         self.compared: set[str] = set()
+        self.owners = setting.owners
+        # Set by a case that makes many calls: the one that it is about to fail on, and the first refused op.
+        self.sample: Sample | None = None
+        self.refused_op = ""
         self._setting, self._twin, self._compiler = setting, twin, compiler
         self._unused = list(twin.built) if twin else []
         self._seeds = itertools.count(setting.seed)
@@ -72,6 +80,10 @@ class Cell:
         self._setting.folder.mkdir(exist_ok=True)
         return self._setting.folder
 
+    def wants(self, use: str) -> bool:
+        """Whether this use, or "gradients", is to be tried on the subject."""
+        return covers(self._setting.promise, use)
+
     def dense(
         self, *shape: int, dtype: torch.dtype | None = None, std: float = 1, requires_grad: bool = False
     ) -> torch.Tensor:
@@ -85,7 +97,7 @@ class Cell:
         """The subject, built from a Gaussian tensor."""
         with self.watch.paused():
             if requires_grad and self.is_twin:
-                building.require_gradients(self.subject, self.dtype, self.device, self._setting.owners)
+                building.require_gradients(self.subject, self.dtype, self.device, self.owners)
             source = self._random(shape, dtype, std)
             earlier = self._built_by_twin(source)
             tensor = earlier.tensor if earlier else self.build(source)
@@ -97,7 +109,7 @@ class Cell:
         """The subject, built from `source`."""
         with self.watch.paused():
             earlier, original = self._built_by_twin(source), source.detach().clone()
-            tensor = building.build(self.subject, source, self._setting.owners)
+            tensor = building.build(self.subject, source, self.owners)
             self.got_subject = True
             if self.is_twin:
                 values = building.read(self.subject, tensor)

@@ -138,9 +138,9 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
             values = sketch(root.values, root.tolerance) if isinstance(root, WrongValues) else None
             broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
             return replace(broken, explained_by=root.explained_by if isinstance(root, WrongValues) else 0)
-    if may_be_refusal and _looks_like_refusal(root, owners):
+    if may_be_refusal and looks_like_refusal(root, owners):
         refusal = Problem("unsupported", "refusal", message, line=line, origin=origin, traceback=text)
-        return replace(refusal, cause=without_details(message), refused_op=_refused_op(root, owners))
+        return replace(refusal, cause=without_details(message), refused_op=refused_op(root, owners))
 
     own = [entry for entry in entries if owners(entry.tb_frame) is Owner.SUBJECT]
     if own and _name(own[-1]) not in _HOOKS:
@@ -164,25 +164,31 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
     )
 
 
-def _looks_like_refusal(error: BaseException, owners: Owners) -> bool:
+def looks_like_refusal(error: BaseException, owners: Owners) -> bool:
     """For a TypeError this is only a suspicion, which `refusals.py` then checks."""
     if isinstance(error, NotImplementedError):
         return is_deliberate(error, owners)
     return isinstance(error, TypeError) and bool(UNANSWERED.search(str(error)) or _FROM_AN_OPERATOR.search(str(error)))
 
 
-def _refused_op(refusal: BaseException, owners: Owners) -> str:
+def refused_op(refusal: BaseException, owners: Owners) -> str:
     """The innermost call that one of the subject's hooks was given, or the one that none of them answered."""
     for entry in reversed(_entries(refusal)):
-        if owners(entry.tb_frame) is Owner.SUBJECT:
-            given = inspect.getargvalues(entry.tb_frame)
-            for value in (given.locals.get(name) for name in given.args):
-                if isinstance(value, torch._ops.OpOverload):
-                    return str(value.overloadpacket)
-                if _name(entry) in _HOOKS and inspect.isroutine(value):
-                    return str(torch.overrides.resolve_name(value) or value.__name__)
+        if owners(entry.tb_frame) is Owner.SUBJECT and (op := op_given_to(entry.tb_frame)):
+            return op
     unanswered = re.search(r"for '(?:torch\.ops\.)?([\w.]+?)(?:\.default)?'", str(refusal))
     return unanswered[1] if unanswered else ""
+
+
+def op_given_to(frame: FrameType) -> str:
+    """The name of the op among a function's arguments, if there is one."""
+    given = inspect.getargvalues(frame)
+    for value in (given.locals.get(name) for name in given.args):
+        if issubclass(type(value), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return str(getattr(value, "_overloadpacket", value))
+        if frame.f_code.co_name in _HOOKS and inspect.isroutine(value):
+            return str(torch.overrides.resolve_name(value) or value.__name__)
+    return ""
 
 
 def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:

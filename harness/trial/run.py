@@ -18,7 +18,7 @@ from torchconform.trial.compare import sketch
 from torchconform.trial.exceptions import Owners, problem_from
 from torchconform.trial.modes import Compiler
 from torchconform.trial.observer import watching
-from torchconform.verdict.records import ROUNDS, Problem, Trial, without_details
+from torchconform.verdict.records import ROUNDS, Problem, Sample, Trial, without_details
 
 
 def seed_for(case: Case, dtype: str, round: int) -> int:
@@ -37,6 +37,7 @@ class Attempt:
     folder: Path
     compiler: Compiler | None = None
     rounds: int = ROUNDS
+    promise: tuple[str, ...] = ()
     # Every subject that the twin has read, in all rounds.
     built: list[Built] = field(default_factory=list)
 
@@ -64,12 +65,15 @@ class Attempt:
 
     def _round(self, round: int, trial: Trial, classify: Callable[[BaseException], Problem]) -> list[Problem]:
         function, seed = function_of(self.case), seed_for(self.case, self.dtype, round)
-        setting = Setting(self.subject, getattr(torch, self.dtype), self.device, seed, self.folder, self.owners)
+        setting = Setting(
+            self.subject, getattr(torch, self.dtype), self.device, seed, self.folder, self.owners, self.promise
+        )
         cell = twin = Cell(setting)
         try:
             Reached.kinds.clear()
-            with twin.watch if round == 0 else contextlib.nullcontext():
-                function(twin)
+            if not self.case.settings.own_twin:
+                with twin.watch if round == 0 else contextlib.nullcontext():
+                    function(twin)
             # An assertion inside a compiled function cannot be noted, so there the twin's stand for it.
             if not self.compiler:
                 Reached.kinds.clear()
@@ -77,12 +81,22 @@ class Attempt:
             function(cell)
         except BaseException as error:  # pytest.skip, pytest.raises and sys.exit raise no Exception.
             trial.finished = False
-            ending = [replace(classify(error), step=len(cell.seen), in_twin=cell.is_twin)]
+            ending = [_about(cell.sample, replace(classify(error), step=len(cell.seen), in_twin=cell.is_twin))]
         else:
-            trial.computed = trial.computed or twin.watch.computed
-            ending = _lack_of_evidence(cell, twin) if round == 0 else []
+            trial.computed = trial.computed or twin.watch.computed or self.case.settings.own_twin
+            trial.refused_op = cell.refused_op
+            has_own_evidence = self.case.settings.own_twin and cell.compared
+            ending = _lack_of_evidence(cell, twin) if round == 0 and not has_own_evidence else []
         self.built += twin.built
         return _differences(cell) + ending
+
+
+def _about(sample: Sample | None, problem: Problem) -> Problem:
+    if sample is None:
+        return problem
+    # A control must fail at the same call.
+    message, gist = f"{problem.message}\nThe call: {sample.call}", f"{problem.gist} in {sample.call}"
+    return replace(problem, message=message, gist=gist, cause=sample.cause or problem.cause, sample=sample)
 
 
 def _differences(cell: Cell) -> list[Problem]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchconform.plan.catalog import Case
+from torchconform.plan.modes import OTHER_MODES
 from torchconform.reports.format.results import STAGES, CellId, CellResult
 from torchconform.verdict.compiling import COMPILER_CHECKS, add_events, problems_of
 from torchconform.verdict.hints import hint_for, tolerance_advice
 from torchconform.verdict.limits import control_that_fails_alike, inductor_bug
-from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, Trials, without_details
+from torchconform.verdict.records import Control, Problem, Purpose, Sample, TrialKey, Trials, without_details
 
 # The outcome is the first of these that one of the cell's problems earns.
 _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit", "not_run")
@@ -21,27 +22,29 @@ class Verdict(NamedTuple):
     result: CellResult
     # For a bug in Inductor, a script that shows it with torch alone.
     torch_script: str = ""
+    sample: Sample | None = None
 
 
 def judge(cell: CellId, case: Case, trials: Trials) -> Verdict:
     """Raises `Missing` for the first trial that it needs and `trials` lacks."""
     trial = trials[TrialKey(cell.mode)]
     result = CellResult(*cell, "pass", rule=case.rule, graphs=trial.graphs, note=trial.note)
-    assessed = [_assess(problem, cell.mode, case, trials) for problem in _problems(cell.mode, case, trials)]
-    script = ""
+    assessed = [_assess(problem, cell, case, trials) for problem in _problems(cell.mode, case, trials)]
+    script, sample = "", None
     if assessed:
         # Among equals the first is taken, and a trial lists the checks on values first.
         problem, stage = min(assessed, key=lambda pair: _PRECEDENCE.index(pair[0].outcome))
         again = SECOND_ROUND if problem.round and problem.check not in COMPILER_CHECKS else ""
         result.outcome, result.check, result.message = problem.outcome, problem.check, again + problem.message
         result.cause, result.refused_op = problem.cause, problem.refused_op
+        sample = problem.sample
         if result.failed:
             script = _explain_failure(result, problem, stage, case, trials)
     else:
-        result.only_inspected = not trial.computed
+        result.only_inspected, result.refused_op = not trial.computed, trial.refused_op
     if result.outcome not in ("unsupported", "not_run"):
         add_events(result, case.settings, trials)
-    return Verdict(result, script)
+    return Verdict(result, script, sample)
 
 
 def _problems(mode: str, case: Case, trials: Trials) -> list[Problem]:
@@ -60,8 +63,9 @@ def _watched(refusal: Problem, trials: Trials) -> Problem:
     return replace(refusal, outcome="error", check="unsteady refusal", message=message)
 
 
-def _assess(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[Problem, str]:
+def _assess(problem: Problem, cell: CellId, case: Case, trials: Trials) -> tuple[Problem, str]:
     """The problem with the outcome that it deserves, and the first mode that shows it."""
+    mode = cell.mode
     if problem.outcome in ("timeout", "not_run") or (problem.outcome == "unsupported" and problem.check != "refusal"):
         return problem, ""
     if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):
@@ -74,6 +78,9 @@ def _assess(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[Pr
     if problem.outcome == "unsupported":
         message = f"it works in eager mode, and is refused under compile: {problem.message}"
         return replace(problem, outcome="error", message=message), stage
+    # A sweep of plain tensors is there to test the backend, so the same tensors cannot excuse that.
+    if cell.subject == "dense" and case.settings.own_twin and stage not in ("eager", "dynamo"):
+        return problem, stage
     # A limit of a later stage does not excuse what already fails before it.
     alike = control_that_fails_alike(at_that_stage, stage, case.settings, trials)
     if alike and stage not in ("eager", mode):
@@ -98,7 +105,8 @@ def _as_in_eager(problem: Problem, case: Case, trials: Trials) -> Problem:
 def _first_stage(problem: Problem, mode: str, case: Case, trials: Trials) -> tuple[str, Problem]:
     """The first mode that shows the problem, and the problem as it is there, where its words may differ."""
     modes = list(STAGES)
-    for earlier in modes[: modes.index(mode)] if mode in modes else ["eager"]:
+    before_others = ["eager"] if mode in OTHER_MODES else ["eager", "dynamo"]
+    for earlier in modes[: modes.index(mode)] if mode in modes else before_others:
         for other in filter(problem.is_like, _problems(earlier, case, trials)):
             return earlier, other
     return mode, problem
@@ -113,7 +121,7 @@ def _explain_failure(result: CellResult, problem: Problem, stage: str, case: Cas
         result.message += f"\nThe bug is PyTorch's, and not the subject's. With plain tensors alone, {bug[0].message}"
         result.hint = "Report it to PyTorch: the repro needs only torch. Until it is fixed, compute this another way."
         return bug[1]
-    if stage == "eager" and problem.outcome == "wrong" and problem.check != "damaged inputs":
+    if stage == "eager" and problem.outcome == "wrong" and problem.check != "damaged inputs" and not problem.sample:
         # Finding the call repeats each one, which ranks cannot do with collectives.
         call = trials[TrialKey("eager", None, Purpose.FIND_WRONG_CALL)].wrong_call if case.settings.ranks == 1 else ""
         if advice := tolerance_advice(trials[TrialKey("eager")].problems, call):

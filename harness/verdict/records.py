@@ -59,6 +59,17 @@ class Sketch(NamedTuple):
     tolerance: float
 
 
+class Sample(NamedTuple):
+    """The one call, among the many that a case makes, that a problem is about."""
+
+    call: str
+    # The lines of a script that makes it.
+    imports: tuple[str, ...]
+    statements: str
+    # For a wrong result, the line that names its finding.
+    cause: str = ""
+
+
 @dataclass(frozen=True)
 class Problem:
     # The outcome that it earns by itself, before other trials are consulted.
@@ -87,6 +98,7 @@ class Problem:
     refused_op: str = ""
     # For wrong values that a `Subject`'s tolerance could excuse, the least that would.
     explained_by: float = 0
+    sample: Sample | None = None
 
     def is_like(self, other: "Problem") -> bool:
         """Whether the same check failed at the same place."""
@@ -113,6 +125,8 @@ class Trial:
     # The case ran an op on the subject, and did not only look at it.
     computed: bool = False
     note: str = ""
+    # The first op that was refused in a case that went on after that.
+    refused_op: str = ""
     # No other trial had run in its process.
     alone: bool = False
     # What went wrong when it first ran, after other trials, if nothing did when it then ran alone.

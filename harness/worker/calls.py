@@ -15,7 +15,7 @@ from torchconform.reports.format.results import CellResult
 from torchconform.trial import blame, case_files, graphs, loading, modes, observer, refusals, replay
 from torchconform.trial.controls import CONTROLS
 from torchconform.trial.run import Attempt
-from torchconform.verdict.records import Purpose, Trial
+from torchconform.verdict.records import Purpose, Sample, Trial
 from torchconform.worker import devices, forking, shortcuts, warming
 from torchconform.worker.module_state import ModuleState
 from torchconform.worker.toolchain import Toolchain
@@ -144,7 +144,9 @@ class Worker:
         subject = CONTROLS[control] if control else loading.load_subject(self._subject_name)
         compiler = modes.compiler_for(mode)
         rounds = 1 if request.case.settings.runs_once or not abilities(mode).just_in_time else request.rounds
-        attempt = Attempt(request.case, subject, request.dtype, self._device, request.folder, compiler, rounds)
+        attempt = Attempt(
+            request.case, subject, request.dtype, self._device, request.folder, compiler, rounds, request.promise
+        )
         match purpose, request.earlier:
             case Purpose.WATCH_REFUSAL, _:
                 return refusals.watch_refusal(attempt)
@@ -161,7 +163,12 @@ class Worker:
         return attempt.run()
 
     def repro(self, case: Case, result: CellResult, environment: dict[str, str], budget: int, timeout: float) -> str:
-        # Only this call needs Jinja2.
+        # Only repros need Jinja2.
         from torchconform.repro.script import script
 
         return script(case, result, environment, budget, timeout)
+
+    def repro_of_sample(self, result: CellResult, environment: dict[str, str], sample: Sample) -> str:
+        from torchconform.repro.script import sample_script
+
+        return sample_script(result, environment, sample)

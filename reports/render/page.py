@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torchconform.reports.analysis import findings
+from torchconform.reports.analysis.ops import missing_handlers, op_of
 from torchconform.reports.analysis.uses import tables
 from torchconform.reports.files import PAGE_FILE, RESULTS_FILE, writing_report
 from torchconform.reports.format.environment import packages, version
@@ -42,6 +43,8 @@ def _context(results: Results) -> dict[str, Any]:
         "stale": findings.stale(cells),
         "flakes": [cell for cell in cells if cell.flaky],
         "notes": findings.notes(cells),
+        "ops": [(op_of(cell), cell) for cell in cells if op_of(cell)],
+        "missing_handlers": missing_handlers(cells),
         "totals": totals(cells),
         "causes": {kind: causes(cells, kind) for kind in ("recompiles", "graph_breaks")},
         "positions": {cell.id: position for position, cell in enumerate(cells)},

@@ -184,6 +184,11 @@ FAULTS = [
     float24("uses_the_default_dtype", "compose.under_other_defaults", "view(torch.float32).to(self.dtype)", "view(torch.float32).to(torch.get_default_dtype())", "same dtype"),
     float24("always_the_first_expert", "experts.read-one", "        if op.is_view:\n", "        if op is aten.select.int and first.dim() == 3:\n            args = (*args[:2], 0)\n        if op.is_view:\n", "__getitem__() gives"),
     float24("zero_rows_become_nan", "linear.zero_rows", ON_DENSE, f"{ON_DENSE}    if op is aten.addmm.default:\n        result = result * (size := args[1].norm(dim=1, keepdim=True)) / size\n", "linear() gives"),
+    float24("alpha_is_ignored", "opinfo.op-sub", ON_DENSE, "    result = op(*dense_args, **{k: v for k, v in dense_kwargs.items() if k != 'alpha'})\n", "an op gives wrong values"),
+    float24("out_is_lost", "opinfo.op-sin", "if argument.is_write or is_collective", "if argument.is_write and argument.name != 'out'", "a write leaves wrong values"),
+    float24("in_place_view_is_lost", "opinfo.op-unsqueeze", 'raise NotImplementedError(f"Float24 does not support {op}")', "return first", "a write leaves a wrong shape"),
+    float24("diagonal_is_a_copy", "opinfo.op-diagonal", "        if op.is_view:\n", "        if op.is_view and op is not aten.diagonal.default:\n", "a view is a copy"),
+    float24("backward_is_doubled", "opinfo.op-sin", ON_DENSE, f"{ON_DENSE}    if torch._C._current_graph_task_id() >= 0:\n        result = result * 2\n", "an op gives a wrong gradient"),
     # Only a sequence of steps shows these.
     affine("stale_dense_cache", "write.between_two_calls", "        x, weight = dense(w), args[1]\n", "        x, weight = dense(w), args[1]\n        if type(weight.codes) is torch.Tensor:\n            return x @ weight.step.__dict__.setdefault(str((weight.stride(), weight.shape, weight.storage_offset())), weight.dequantize())\n", "the next result"),
     affine("clone_of_a_part_is_flipped", "alias.copy-clone_of_rows", "for inner in (w.codes, w.step, w.zero)), dtype", "for inner in (w.codes if w.whole else w.codes.flip(0), w.step, w.zero)), dtype", "clone() gives"),

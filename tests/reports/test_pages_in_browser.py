@@ -5,6 +5,7 @@ from sample_runs import HOSTILE, cell, hostile_cell, run
 
 from torchconform.reports.analysis.diff import compare
 from torchconform.reports.analysis.history import collect
+from torchconform.reports.analysis.uses import judge_uses
 from torchconform.reports.format.results import CompilerEvent, Counts
 from torchconform.reports.render.diff_page import write_diff
 from torchconform.reports.render.history_page import write_history
@@ -213,3 +214,32 @@ def test_changes_can_be_searched_and_their_bisect_copied(visit, tmp_path, kind):
     page.evaluate("document.querySelector('.entry').open = true")
     assert len(visible(page, ".entry")) == 1
     assert copied(page, page.locator(".copy").first) == f"torchconform bisect {cell().id} --good 2.12.0 --bad 2.13.0"
+
+
+def run_with_uses(outcome, text="aten.cat", day=1):
+    refusal = {"check": "refusal", "refused_op": text} if outcome == "unsupported" else {}
+    cells = [cell(outcome, "ddp.construction", subject=text, essential_to="ddp", essential_cases=1, **refusal)]
+    cells += [cell(outcome, f"opinfo.op-{op}", subject=text, **refusal) for op in ("cat", "hstack")]
+    cells += [cell("unsupported", "opinfo.op-abs", subject=text, check="refusal", refused_op="aten.abs")]
+    return run(*cells, uses=judge_uses(cells), started=f"2027-01-0{day}T00:00:00")
+
+
+@pytest.mark.parametrize("text", ["aten.cat", HOSTILE])
+def test_the_report_opens_with_the_uses_and_ranks_the_missing_handlers(visit, tmp_path, text):
+    page = visit(write_report(run_with_uses("unsupported", text), tmp_path))
+    assert page.locator("main section").first.get_attribute("id") == "uses"
+    assert f"ddp ∅ blocked {text} is refused" in visible(page, "#uses tr")
+    assert visible(page, "#handlers .title") == [text, "aten.abs"]
+    assert visible(page, "#handlers .aside") == ["1 use · 2 ops · 3 cells", "0 uses · 1 op · 1 cell"]
+    page.fill("#search", "aten.abs")
+    assert visible(page, "#ops a") == ["abs"]
+    page.click("#uses .why a")
+    assert page.text_content("#cell-id") == f"{text}/ddp.construction/float32/cpu/eager"
+    assert page.evaluate("window.ran") is None
+
+
+def test_diff_and_history_show_a_use_that_stopped(visit, tmp_path):
+    old, new = run_with_uses("pass"), run_with_uses("unsupported", day=2)
+    for path in (write_diff(compare(old, new), tmp_path / "diff"), write_history(collect([old, new]), tmp_path / "h")):
+        assert "1 use stopped working" in visible(page := visit(path), "h1 span")[0]
+        assert visible(page, "#uses .title") == ["ddp in eager"]
