@@ -146,3 +146,11 @@ def test_each_stage_is_compared_with_the_control_at_that_stage():
     assert judge(trial(later), wrapper=trial(later), mode="aot_eager", others=earlier).outcome == "torch_limit"
     del earlier[TrialKey("dynamo", Control.WRAPPER)]
     assert judge(trial(later), wrapper=trial(later), mode="aot_eager", others=earlier).outcome == "error"
+
+
+def test_a_break_that_a_plain_tensor_has_without_a_backend_needs_no_other_control():
+    case = Case("topic.name", Path(), "", settings=Settings(may_break=True))
+    broken = trial(graphs=2, breaks=[BREAK])
+    trials = Trials({TrialKey("inductor"): broken, TrialKey("dynamo", Control.PLAIN): broken})
+    result = decide(CellId("it", case.name, "float32", "cpu", "inductor"), case, trials).result
+    assert (result.outcome, result.plain.graph_breaks) == ("pass", 1)

@@ -13,7 +13,7 @@ from torchconform.opinfo.samples import IMPORTS, SEED, Op
 from torchconform.plan.modes import abilities
 from torchconform.trial import building
 from torchconform.trial.cell import Cell
-from torchconform.trial.exceptions import Owner, Owners, looks_like_refusal, op_given_to, refused_op
+from torchconform.trial.exceptions import UNANSWERED, Owner, Owners, looks_like_refusal, op_given_to, refused_op
 from torchconform.trial.observer import short_location
 from torchconform.verdict.records import Sample
 
@@ -22,8 +22,8 @@ def sweep(cell: Cell, op: Op) -> None:
     """A wrong result comes before an exception. A refusal counts only if no sample gave a result."""
     first: dict[str, Comparison] = {}
     for comparison in _comparisons(cell, op):
-        # Where the function is refused, an operator hides that refusal in a TypeError.
-        if comparison.call.variant == "operator" and "refused" in first:
+        # An operator would only hide the same refusal in a TypeError.
+        if comparison.call.expression.startswith("operator.") and "refused" in first:
             continue
         first.setdefault(outcome := _outcome(cell, comparison), comparison)
         if outcome == "wrong":
@@ -74,7 +74,9 @@ def _outcome(cell: Cell, comparison: Comparison) -> str:
     except Mismatch:
         return "wrong"
     except Exception as error:
-        if not looks_like_refusal(error, cell.owners):
+        # An operator's TypeError may hide a crash, which only a closer look at the whole trial can tell.
+        is_in_doubt = isinstance(error, TypeError) and not UNANSWERED.search(str(error))
+        if is_in_doubt or not looks_like_refusal(error, cell.owners):
             return "raised"
         cell.refused_op = cell.refused_op or refused_op(error, cell.owners)
         return "refused"
