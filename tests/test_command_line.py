@@ -27,7 +27,7 @@ def dies(dense): __import__("os").abort()
         ("--device tpu", "unknown device 'tpu'"),
         ("--mode inductr -n 2", "unknown mode 'inductr'"),
         ("--case linear.plian -n 2", "did you mean linear.plain?"),
-        ("--case nonsense", "the topics are alias,"),
+        ("--case nonsense", "the topics are activation, adapters, alias,"),
         ("--case build.zeros --mode dynamo -n 0", "no cell is selected"),
         ("--cell nf4/linear.plain", "is not a cell id"),
         ("--shard 4/3", "I from 1 to N"),

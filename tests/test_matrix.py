@@ -44,8 +44,10 @@ def unexplained(folder, limits, outcome, cases):
     ]
 
 
-def test_the_reference_passes(tmp_path):
-    done = python("-m", "pytest", "-n", "auto", "cases/", "--device=cpu", f"--report={tmp_path}", cwd=ROOT)
+# Compiling in the 16-bit dtypes too takes minutes more. `tox -e matrix` and the nightly do that.
+@pytest.mark.parametrize("part", [["--dtype=float32"], ["--dtype=bfloat16", "--dtype=float16", "--mode=eager"]])
+def test_the_reference_passes(tmp_path, part):
+    done = python("-m", "pytest", "-n", "auto", "cases/", *part, "--device=cpu", f"--report={tmp_path}", cwd=ROOT)
     assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
     assert done.returncode == 0
     cells = load_results(tmp_path).cells

@@ -31,7 +31,8 @@ def test_the_reference_is_right_or_refuses(tmp_path):
     assert outcomes["pass"] >= 590
     assert set(outcomes) == {"pass", "unsupported", "not_run"}
     by_op = {cell.case.removeprefix("opinfo.op-"): cell for cell in swept}
-    assert (by_op["add"].outcome, by_op["add"].refused_op) == ("pass", "aten.add_")
+    assert (by_op["sin"].outcome, by_op["sin"].refused_op) == ("pass", "aten.sin_")
+    assert (by_op["add"].outcome, by_op["add"].refused_op) == ("pass", "aten.add.out")
     assert (by_op["uniform"].outcome, by_op["uniform"].refused_op) == ("unsupported", "aten.uniform_")
     assert by_op["arange"].outcome == "not_run"
 

@@ -185,7 +185,9 @@ def op_given_to(frame: FrameType) -> str:
     given = inspect.getargvalues(frame)
     for value in (given.locals.get(name) for name in given.args):
         if issubclass(type(value), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            return str(getattr(value, "_overloadpacket", value))
+            # The overload is left out, unless it is the one for out=, which needs a handler of its own.
+            name = str(value)
+            return name if name.endswith("out") else ".".join(name.split(".")[:2])
         if frame.f_code.co_name in _HOOKS and inspect.isroutine(value):
             return str(torch.overrides.resolve_name(value) or value.__name__)
     return ""
