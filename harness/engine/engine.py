@@ -204,7 +204,7 @@ class Engine:
 
 def _record_key(cell: CellId, case: Case, key: TrialKey) -> tuple[Any, ...]:
     # What a case with its own twin tries depends on the subject's promise.
-    is_shared = key.control is not None and not (key.follows or case.settings.own_twin)
+    is_shared = key.control is not None and not key.follows and (key.sample or not case.settings.own_twin)
     return None if is_shared else cell.subject, case, cell.dtype, cell.device, key
 
 

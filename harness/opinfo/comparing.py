@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from torchconform.checks import is_plain, overwrite, quantization_error, relative_error, rounding
 from torchconform.opinfo.samples import SEED, Call
 from torchconform.trial import building
-from torchconform.trial.cell import Cell
-from torchconform.trial.compare import Difference, Snapshot, difference, snapshots
+from torchconform.trial.cell import Built, Cell
+from torchconform.trial.compare import Difference, Snapshot, can_differ, difference, snapshots
 
 # An op such as a solve or a norm rounds more often than one product of matrices does.
 DEPTH = 4
@@ -20,13 +20,11 @@ class NoTest(Exception):
     """The subject cannot be built from this sample, or its dense values give no answer to compare with."""
 
 
-class Mismatch(AssertionError):
+class Mismatch(Exception):
     def __init__(self, kind: str, found: Difference, after_a_write: bool = False) -> None:
-        super().__init__(found.message)
         # Says what is wrong, in words that do not depend on the op.
         self.kind = kind
-        self.tolerance = found.wrong.tolerance if found.wrong else 1e-2
-        self.after_a_write = after_a_write
+        self.found, self.after_a_write = found, after_a_write
 
 
 class Seen(NamedTuple):
@@ -41,19 +39,22 @@ class Comparison:
     def __init__(self, cell: Cell, call: Call, places: list[str], with_gradient: list[str], is_undefined: bool) -> None:
         self.cell, self.call, self.places, self.with_gradient = cell, call, places, with_gradient
         self._is_undefined = is_undefined
+        self.built: list[Built] = []
         self._function = call.function(cell.dtype, cell.device)
 
     def run(self, around_the_call: Callable[[], Any]) -> None:
         """Raises `NoTest`, `Mismatch`, or what the subject raises."""
         inputs = self.call.inputs(self.cell.dtype, self.cell.device)
         try:
+            sources = {name: inputs[name].clone() for name in self.places}
             inputs |= {name: self.cell.build(inputs[name]) for name in self.places}
             self._values = {name: self._read(tensor, as_real=False) for name, tensor in inputs.items()}
+            self.built = [Built(sources[name], inputs[name], self._values[name]) for name in self.places]
             expected, dense_result, dense_inputs = self._on_dense()
         except Exception as error:
             # The topic `build` judges the builder.
             raise NoTest from error
-        if not any(map(_can_differ, expected.result + expected.inputs * (dense_result is None))):
+        if not any(map(_has_values, expected.result + expected.inputs * (dense_result is None))):
             raise NoTest
         try:
             with around_the_call():
@@ -67,13 +68,13 @@ class Comparison:
             self._compare_sharing(result, inputs, dense_result, dense_inputs)
 
     def _evaluate(self, function: Any, inputs: dict[str, torch.Tensor], seed: int = SEED) -> tuple[Any, Any]:
-        torch.manual_seed(seed)
+        building.seed_generators(seed, self.cell.device)
         wanted = [inputs[name].requires_grad_() for name in self.with_gradient]
         result = function(**inputs)
         return result, gradients_of(result, wanted)
 
     def _on_dense(self, seed: int = SEED, noise: float = 0) -> tuple[Seen, Any, dict[str, torch.Tensor]]:
-        torch.manual_seed(seed)
+        building.seed_generators(seed, self.cell.device)
         inputs = {name: values.clone() for name, values in self._values.items()}
         for name in self.call.floating if noise else ():
             inputs[name] *= 1 + noise * torch.randn_like(inputs[name])
@@ -192,7 +193,6 @@ def _without_values(part: Any) -> Any:
     return part._replace(values=None) if isinstance(part, Snapshot) else part
 
 
-def _can_differ(part: Any) -> bool:
-    if isinstance(part, Snapshot):
-        return part.values is not None and not part.values.isnan().all()
-    return part is not None
+def _has_values(part: Any) -> bool:
+    """An empty result is evidence of no more than its shape."""
+    return can_differ(part) and not (isinstance(part, Snapshot) and (part.values is None or not part.values.numel()))

@@ -36,8 +36,27 @@ def main(path: str) -> None:
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")
-    ops = {info.full_name: Op(_calls(info), info.has_nondeterministic_output) for info in op_db}
+    # OpInfo seeds every device before each sample, which would take most of the time.
+    torch.manual_seed = torch.default_generator.manual_seed
+    ops = {info.full_name: _op(info) for info in op_db}
     write_atomically(Path(path), [msgspec.json.encode(ops).decode()])
+
+
+def _op(info: Any) -> Op:
+    calls = _calls(info)
+    # OpInfo on torch 2.11 has no such field.
+    is_undefined = getattr(info, "has_nondeterministic_output", False)
+    return Op(calls, is_undefined or any(map(_gives_uninitialised_memory, calls[:2])))
+
+
+def _gives_uninitialised_memory(call: Call) -> bool:
+    def count_nan(deterministic: bool) -> int:
+        # Deterministic mode fills each new empty tensor with NaN.
+        torch.use_deterministic_algorithms(deterministic, warn_only=True)
+        parts = [t for t in tree_leaves(_run(call)[0]) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
+        return sum(int(part.isnan().sum()) for part in parts)
+
+    return count_nan(True) > count_nan(False)
 
 
 def _calls(info: Any) -> list[Call]:

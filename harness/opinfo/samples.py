@@ -7,6 +7,7 @@ import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from filelock import FileLock
 
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
+from torchconform.trial.building import seed_generators
 
 # What a sample's text may use, besides its tensors, `dtype` and `device`.
 IMPORTS = ("import operator", "from math import inf, nan", "import torch", "import torch.nn.functional as F")
@@ -34,7 +36,7 @@ class Call:
     differentiable: list[str]
 
     def inputs(self, dtype: torch.dtype, device: str) -> dict[str, torch.Tensor]:
-        torch.manual_seed(SEED)
+        seed_generators(SEED, device)
         return {name: evaluate(source, dtype, device) for name, source in self.tensors.items()}
 
     def function(self, dtype: torch.dtype, device: str) -> Any:
@@ -49,7 +51,12 @@ class Op:
 
 
 def evaluate(source: str, dtype: torch.dtype, device: str) -> Any:
-    return eval(source, _names(dtype, device))
+    return eval(_parsed(source), _names(dtype, device))
+
+
+@functools.lru_cache(256)
+def _parsed(source: str) -> CodeType:
+    return compile(source, "<sample>", "eval")
 
 
 @functools.cache
@@ -60,7 +67,7 @@ def _names(dtype: torch.dtype, device: str) -> dict[str, Any]:
 
 @functools.cache
 def all_ops() -> dict[str, Op]:
-    """By name. Extracting them takes most of a minute, so they are kept beside this build's kernels."""
+    """By name. Extracting them takes a quarter of a minute, so they are kept beside this build's kernels."""
     sources = [Path(__file__).with_name(f"{name}.py") for name in ("samples", "spelling", "extract")]
     digest = zlib.crc32(b"".join(source.read_bytes() for source in sources))
     path = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], f"opinfo-{digest:x}.json")

@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import json
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 from unittest import SkipTest
 
+from torchconform.checks import WrongValues
 from torchconform.opinfo.comparing import Comparison, Mismatch, NoTest, gradients_of
 from torchconform.opinfo.samples import IMPORTS, SEED, Op
 from torchconform.plan.modes import abilities
@@ -21,7 +23,7 @@ from torchconform.verdict.records import Sample
 def sweep(cell: Cell, op: Op) -> None:
     """A wrong result comes before an exception. A refusal counts only if no sample gave a result."""
     first: dict[str, Comparison] = {}
-    for comparison in _comparisons(cell, op):
+    for comparison in [_from_key(cell, op)] if cell.only_sample else _comparisons(cell, op):
         # An operator would only hide the same refusal in a TypeError.
         if comparison.call.expression.startswith("operator.") and "refused" in first:
             continue
@@ -32,10 +34,19 @@ def sweep(cell: Cell, op: Op) -> None:
         cell.compared.add("tensors")
     worst = first.get("wrong") or first.get("raised") or (None if "right" in first else first.get("refused"))
     if worst:
-        _run_again(cell, worst)
+        _run_again(cell, op, worst)
     elif "right" not in first:
         takes_none = "the subject takes none of its samples, or they have no single answer"
         raise SkipTest(takes_none if op.calls else "the op has no sample with a floating-point tensor")
+
+
+def _key(op: Op, comparison: Comparison) -> str:
+    return json.dumps([op.calls.index(comparison.call), comparison.places, comparison.with_gradient])
+
+
+def _from_key(cell: Cell, op: Op) -> Comparison:
+    index, places, with_gradient = json.loads(cell.only_sample)
+    return Comparison(cell, op.calls[index], places, with_gradient, op.is_undefined)
 
 
 def _comparisons(cell: Cell, op: Op) -> Iterator[Comparison]:
@@ -83,20 +94,27 @@ def _outcome(cell: Cell, comparison: Comparison) -> str:
     return "right"
 
 
-def _run_again(cell: Cell, comparison: Comparison) -> None:
+def _run_again(cell: Cell, op: Op, comparison: Comparison) -> None:
     call, handler = comparison.call, _Handler(cell.owners)
     shapes = {name: list(tensor.shape) for name, tensor in call.inputs(cell.dtype, cell.device).items()}
     given = ", ".join(
         f"{name} {'the subject' if name in comparison.places else 'plain'} {shapes[name]}" for name in shapes
     )
-    cell.sample = Sample(f"{call.expression}, with {given}", IMPORTS, _statements(comparison, None))
+    cell.sample = Sample(
+        _key(op, comparison), f"{call.expression}, with {given}", IMPORTS, _statements(comparison, None)
+    )
     try:
         comparison.run(contextlib.nullcontext if cell.is_compiled else handler.watching)
     except Mismatch as mismatch:
         # Every op that goes wrong in one way in one handler is one finding.
         cause = mismatch.kind + (f", at {handler.place}" if handler.place else "")
         cell.sample = cell.sample._replace(statements=_statements(comparison, mismatch), cause=cause)
-        raise
+        # A control's wrong values can then be compared with these.
+        cell.built += comparison.built
+        found = mismatch.found
+        if found.wrong:
+            raise WrongValues(found.message, found.wrong.values, found.wrong.tolerance) from None
+        raise AssertionError(found.message) from None
     raise RuntimeError("the sample failed once, and not when it ran again")
 
 
@@ -148,6 +166,7 @@ def _statements(comparison: Comparison, mismatch: Mismatch | None) -> str:
         lines.append(f"{places[0]}.copy_(build(3 * torch.randn_like(dense_{places[0]})))")
         lines.append(f"dense_{places[0]}.copy_(read({places[0]}))")
     if mismatch:
-        bounds = f"rtol={mismatch.tolerance:.1g}, atol={mismatch.tolerance:.1g}, equal_nan=True"
+        tolerance = mismatch.found.wrong.tolerance if mismatch.found.wrong else 1e-2
+        bounds = f"rtol={tolerance:.1g}, atol={tolerance:.1g}, equal_nan=True"
         lines.append(f"torch.testing.assert_close(read([actual, {names}]), read([expected, {dense_names}]), {bounds})")
     return "\n".join(lines)

@@ -124,7 +124,7 @@ def covers(promise: tuple[str, ...], use: str) -> bool:
 
 
 def is_sweep(path: Path) -> bool:
-    """Its hundreds of cases run only when --case or --cell names the topic, and by default in eager float32."""
+    """Its hundreds of cases run in eager mode and one dtype, unless --case or --cell names the topic too."""
     return path == BUILT_IN_FOLDER / "opinfo.py"
 
 

@@ -105,8 +105,8 @@ class Selection:
     def may_want(self, file: Path) -> bool:
         """False if no case in the file can match, which saves importing it."""
         topics = [glob if "." not in glob and glob.isidentifier() else glob.rpartition(".")[0] for glob in self.globs]
-        if is_sweep(file):
-            return any(glob.partition(".")[0] == topic_of(file) for glob in self.globs)
+        if is_sweep(file) and not self._names(file) and "eager" not in self.modes:
+            return False
         return not topics or any(fnmatch.fnmatchcase(topic_of(file), topic or "*") for topic in topics)
 
     def promise(self, subject: str, offer: Offer) -> tuple[str, ...]:
@@ -119,13 +119,19 @@ class Selection:
         modes = [mode for mode in self.modes if runs_in(case, mode)]
         dtypes = [dtype for dtype in self.dtypes or DTYPES if dtype in (case.settings.dtypes or DTYPES)]
         if is_sweep(case.path):
-            modes, dtypes = modes if self.has_modes else ["eager"], dtypes if self.dtypes else ["float32"]
+            modes = modes if self.has_modes and self._names(case.path) else [mode for mode in modes if mode == "eager"]
         subjects = [name for name in self.subjects if self.cells or case.is_wanted_under(self.promise(name, offer))]
         product = itertools.product(subjects, [case.name], dtypes, self.devices or offer.devices, modes)
         cells = [cell for cell in map(CellId._make, product) if not self.cells or cell in self.cells]
+        in_first_dtype = [cell for cell in cells if cell.dtype == offer.dtypes.get(cell.subject, DTYPES)[0]]
+        if is_sweep(case.path) and not (self.dtypes and self._names(case.path)):
+            return in_first_dtype
         if case.compile_in_one_dtype and not self.dtypes:
-            return [c for c in cells if c.mode == "eager" or c.dtype == offer.dtypes.get(c.subject, DTYPES)[0]]
+            return [cell for cell in cells if cell.mode == "eager" or cell in in_first_dtype]
         return cells
+
+    def _names(self, file: Path) -> bool:
+        return any(glob.partition(".")[0] == topic_of(file) for glob in self.globs)
 
 
 def matches(name: str, glob: str) -> bool:

@@ -63,6 +63,13 @@ def _global_state_kept() -> Iterator[None]:
     assert torch.is_inference_mode_enabled() == in_inference_mode, "the builder enters inference mode, and stays in it"
 
 
+def seed_generators(seed: int, device: str) -> None:
+    """torch.manual_seed takes half a millisecond, since it formats the stack for each device that is not there."""
+    torch.default_generator.manual_seed(seed)
+    if device == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
 def keep_full_precision() -> None:
     """Some libraries turn TF32 on, whose products err by far more than float32's tolerance."""
     torch.set_float32_matmul_precision("highest")

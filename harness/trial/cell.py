@@ -12,7 +12,7 @@ from torchconform.checks import rounding
 from torchconform.plan.catalog import covers
 from torchconform.subjects import Subject
 from torchconform.trial import building
-from torchconform.trial.compare import Difference, Snapshot, difference, snapshots
+from torchconform.trial.compare import Difference, Snapshot, can_differ, difference, snapshots
 from torchconform.trial.evidence import StandInWatch
 from torchconform.trial.exceptions import Owners
 from torchconform.trial.modes import Compiler
@@ -32,6 +32,8 @@ class Setting(NamedTuple):
     owners: Owners
     # The uses that the subject promises.
     promise: tuple[str, ...] = ()
+    # For a case that makes many calls, the `Sample.key` of the only one to make.
+    only_sample: str = ""
 
 
 class Built(NamedTuple):
@@ -66,13 +68,12 @@ class Cell:
         # Set by a case that makes many calls: the one that it is about to fail on, and the first refused op.
         self.sample: Sample | None = None
         self.refused_op = ""
+        self.only_sample = setting.only_sample
         self._setting, self._twin, self._compiler = setting, twin, compiler
         self._unused = list(twin.built) if twin else []
         self._seeds = itertools.count(setting.seed)
         self._inputs: list[torch.Tensor] = []
-        torch.default_generator.manual_seed(setting.seed)
-        if self.device == "cuda":
-            torch.cuda.manual_seed(setting.seed)
+        building.seed_generators(setting.seed, self.device)
 
     @property
     def folder(self) -> Path:
@@ -170,7 +171,7 @@ class Cell:
         self.watch.note_read(value)
         parts = self._compare(value, what, exact, through, depth)
         with self.watch.paused():
-            for part in filter(_can_differ, parts if self.is_twin else ()):
+            for part in filter(can_differ, parts if self.is_twin else ()):
                 self.compared.add("tensors" if isinstance(part, Snapshot) else "others")
 
     def _compare(
@@ -200,10 +201,3 @@ class Cell:
         # Seeding each draw keeps the two passes in step, whatever random numbers the subject uses.
         torch.default_generator.manual_seed(next(self._seeds))
         return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)
-
-
-def _can_differ(part: Any) -> bool:
-    """NaN agrees with NaN, and None with None, whatever the subject did."""
-    if isinstance(part, Snapshot):
-        return part.values is None or not part.values.numel() or not part.values.isnan().all()
-    return part is not None

@@ -48,6 +48,13 @@ def snapshots(value: Any, read: Callable[[torch.Tensor], torch.Tensor | None]) -
     return parts
 
 
+def can_differ(part: Any) -> bool:
+    """NaN agrees with NaN, and None with None, whatever the subject did."""
+    if isinstance(part, Snapshot):
+        return part.values is None or not part.values.numel() or not part.values.isnan().all()
+    return part is not None
+
+
 def difference(
     ours: list[Any], theirs: list[Any], what: str, least: float, extra: float = 0, depth: float = 1, exact: bool = False
 ) -> Difference | None:

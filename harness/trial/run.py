@@ -38,6 +38,7 @@ class Attempt:
     compiler: Compiler | None = None
     rounds: int = ROUNDS
     promise: tuple[str, ...] = ()
+    only_sample: str = ""
     # Every subject that the twin has read, in all rounds.
     built: list[Built] = field(default_factory=list)
 
@@ -65,8 +66,9 @@ class Attempt:
 
     def _round(self, round: int, trial: Trial, classify: Callable[[BaseException], Problem]) -> list[Problem]:
         function, seed = function_of(self.case), seed_for(self.case, self.dtype, round)
+        dtype = getattr(torch, self.dtype)
         setting = Setting(
-            self.subject, getattr(torch, self.dtype), self.device, seed, self.folder, self.owners, self.promise
+            self.subject, dtype, self.device, seed, self.folder, self.owners, self.promise, self.only_sample
         )
         cell = twin = Cell(setting)
         try:
@@ -87,16 +89,15 @@ class Attempt:
             trial.refused_op = cell.refused_op
             has_own_evidence = self.case.settings.own_twin and cell.compared
             ending = _lack_of_evidence(cell, twin) if round == 0 and not has_own_evidence else []
-        self.built += twin.built
+        self.built += cell.built if self.case.settings.own_twin else twin.built
         return _differences(cell) + ending
 
 
 def _about(sample: Sample | None, problem: Problem) -> Problem:
     if sample is None:
         return problem
-    # A control must fail at the same call.
-    message, gist = f"{problem.message}\nThe call: {sample.call}", f"{problem.gist} in {sample.call}"
-    return replace(problem, message=message, gist=gist, cause=sample.cause or problem.cause, sample=sample)
+    message = f"{problem.message}\nThe call: {sample.call}"
+    return replace(problem, message=message, cause=sample.cause or problem.cause, sample=sample)
 
 
 def _differences(cell: Cell) -> list[Problem]:

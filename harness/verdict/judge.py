@@ -10,7 +10,16 @@ from torchconform.reports.format.results import STAGES, CellId, CellResult
 from torchconform.verdict.compiling import COMPILER_CHECKS, add_events, problems_of
 from torchconform.verdict.hints import hint_for, tolerance_advice
 from torchconform.verdict.limits import control_that_fails_alike, inductor_bug
-from torchconform.verdict.records import Control, Problem, Purpose, Sample, TrialKey, Trials, without_details
+from torchconform.verdict.records import (
+    Control,
+    Problem,
+    Purpose,
+    Sample,
+    TrialKey,
+    Trials,
+    TrialsOfSample,
+    without_details,
+)
 
 # The outcome is the first of these that one of the cell's problems earns.
 _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit", "not_run")
@@ -39,12 +48,17 @@ def judge(cell: CellId, case: Case, trials: Trials) -> Verdict:
         result.cause, result.refused_op = problem.cause, problem.refused_op
         sample = problem.sample
         if result.failed:
-            script = _explain_failure(result, problem, stage, case, trials)
+            script = _explain_failure(result, problem, stage, case, _about(problem, cell.mode, trials))
     else:
         result.only_inspected, result.refused_op = not trial.computed, trial.refused_op
     if result.outcome not in ("unsupported", "not_run"):
         add_events(result, case.settings, trials)
     return Verdict(result, script, sample)
+
+
+def _about(problem: Problem, mode: str, trials: Trials) -> Trials:
+    """Another mode or a control says something of a sample only if it is given that very sample."""
+    return TrialsOfSample(trials, problem.sample, TrialKey(mode)) if problem.sample else trials
 
 
 def _problems(mode: str, case: Case, trials: Trials) -> list[Problem]:
@@ -56,7 +70,7 @@ def _problems(mode: str, case: Case, trials: Trials) -> list[Problem]:
 
 def _watched(refusal: Problem, trials: Trials) -> Problem:
     """What an exception that looks like a refusal turns out to be, when the subject's code is watched."""
-    for seen in trials[TrialKey("eager", None, Purpose.WATCH_REFUSAL)].problems:
+    for seen in _about(refusal, "eager", trials)[TrialKey("eager", None, Purpose.WATCH_REFUSAL)].problems:
         if seen.line == refusal.line:
             return seen
     message = f"it refused, and did not when the case ran again: {refusal.message}"
@@ -65,7 +79,7 @@ def _watched(refusal: Problem, trials: Trials) -> Problem:
 
 def _assess(problem: Problem, cell: CellId, case: Case, trials: Trials) -> tuple[Problem, str]:
     """The problem with the outcome that it deserves, and the first mode that shows it."""
-    mode = cell.mode
+    mode, trials = cell.mode, _about(problem, cell.mode, trials)
     if problem.outcome in ("timeout", "not_run") or (problem.outcome == "unsupported" and problem.check != "refusal"):
         return problem, ""
     if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):

@@ -44,12 +44,14 @@ class TrialKey(NamedTuple):
     # None stands for the cell's subject.
     control: Control | None = None
     purpose: Purpose = Purpose.CHECK
+    # For a case that makes many calls, the `Sample.key` of the only one to make.
+    sample: str = ""
 
     @property
     def follows(self) -> "TrialKey | None":
         """The subject's trial whose record this one works on."""
         earlier = {Purpose.REPLAY_VALUES: Purpose.RECORD_VALUES, Purpose.TRY_GRAPHS: Purpose.CAPTURE_GRAPHS}
-        return TrialKey(self.mode, None, earlier[self.purpose]) if self.purpose in earlier else None
+        return self._replace(control=None, purpose=earlier[self.purpose]) if self.purpose in earlier else None
 
 
 class Sketch(NamedTuple):
@@ -62,6 +64,7 @@ class Sketch(NamedTuple):
 class Sample(NamedTuple):
     """The one call, among the many that a case makes, that a problem is about."""
 
+    key: str
     call: str
     # The lines of a script that makes it.
     imports: tuple[str, ...]
@@ -149,6 +152,17 @@ class Missing(Exception):
 class Trials(dict[TrialKey, Trial]):
     def __missing__(self, key: TrialKey) -> Trial:
         raise Missing(key)
+
+
+class TrialsOfSample(Trials):
+    """The same trials, each making just one of its case's calls. Those in `as_they_are` make them all."""
+
+    def __init__(self, trials: Trials, sample: Sample, as_they_are: TrialKey) -> None:
+        super().__init__({as_they_are: trials[as_they_are]})
+        self._trials, self._sample = trials, sample
+
+    def __missing__(self, key: TrialKey) -> Trial:
+        return self._trials[key._replace(sample=self._sample.key)]
 
 
 def without_details(text: str) -> str:

@@ -140,12 +140,20 @@ class Worker:
         return trial, devices.still_works(self._device)
 
     def _run(self, request: TrialRequest) -> Trial:
-        mode, control, purpose = request.key
+        mode, control, purpose, sample = request.key
         subject = CONTROLS[control] if control else loading.load_subject(self._subject_name)
         compiler = modes.compiler_for(mode)
         rounds = 1 if request.case.settings.runs_once or not abilities(mode).just_in_time else request.rounds
         attempt = Attempt(
-            request.case, subject, request.dtype, self._device, request.folder, compiler, rounds, request.promise
+            request.case,
+            subject,
+            request.dtype,
+            self._device,
+            request.folder,
+            compiler,
+            rounds,
+            request.promise,
+            sample,
         )
         match purpose, request.earlier:
             case Purpose.WATCH_REFUSAL, _:
