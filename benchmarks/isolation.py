@@ -7,8 +7,8 @@ from pathlib import Path
 from timing import seconds
 
 from torchconform.cache import cache_folder
+from torchconform.published import BUILT_IN
 from torchconform.reports.storage import load_results
-from torchconform.subjects import BUILT_IN
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from planted.faults import FAULTS

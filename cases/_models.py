@@ -1,13 +1,13 @@
 """The modules that cases put a weight in."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from torchconform import Cell
-from torchconform.checks import assert_is_linear
+from torchconform.checks import is_plain
 
 # Training in float16 needs a loss scaler and another epsilon, which have nothing to do with the subject.
 TRAINING_DTYPES = ("float32", "bfloat16")
@@ -21,28 +21,40 @@ def linear_with(weight: torch.Tensor, bias: torch.Tensor | None = None) -> nn.Li
     return layer
 
 
-def frozen_layer(cell: Cell) -> nn.Linear:
-    """A layer from 128 features to 256, whose weight is the subject."""
+def weight_layer(cell: Cell) -> nn.Linear:
+    """An nn.Linear from 128 features to 256, whose weight is the subject."""
     return linear_with(cell.subclass(256, 128, std=0.1), cell.dense(256))
 
 
-def assert_computes(cell: Cell, layer: nn.Linear, forward: Callable[..., torch.Tensor], what: str) -> None:
-    """`forward` computes with the values that the layer's weight has now, which storing may have rounded."""
-    x = cell.dense(8, layer.in_features)
-    assert_is_linear(cell, forward(x), x, layer.weight, what, layer.bias)
+def frozen_layer(cell: Cell, outputs: int = 256, inputs: int = 128, std: float = 0.1, bias: bool = True) -> Any:
+    """A layer as the subject's users get one. It may be no nn.Linear, and have no weight of the dense shape."""
+    weight = cell.dense(outputs, inputs, std=std) if cell.subject.convert else cell.subclass(outputs, inputs, std=std)
+    layer = linear_with(weight, cell.dense(outputs) if bias else None)
+    return cell.convert(nn.Sequential(layer))[0] if cell.subject.convert else layer
+
+
+def tensor_types(layer: nn.Module) -> dict[str, str]:
+    tensors = dict(layer.named_parameters()) | dict(layer.named_buffers())
+    return {name: "Tensor" if is_plain(tensor) else type(tensor).__name__ for name, tensor in tensors.items()}
+
+
+def assert_keeps_types(layer: nn.Module, before: dict[str, str], what: str) -> None:
+    now = tensor_types(layer)
+    changed = [name for name, kind in before.items() if now.get(name) != kind]
+    assert not changed, f"{what} has a {now.get(changed[0])} as its {changed[0]}, and not a {before[changed[0]]}"
 
 
 class LoraLinear(nn.Module):
-    """A frozen subclass weight with a trainable adapter."""
+    """A frozen layer with a trainable adapter."""
 
     def __init__(self, cell: Cell, outputs: int, inputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(cell.subclass(outputs, inputs, std=inputs**-0.5), requires_grad=False)
+        self.base = frozen_layer(cell, outputs, inputs, std=inputs**-0.5, bias=False)
         self.down = nn.Parameter(cell.dense(4, inputs, std=inputs**-0.5).clone())
         self.up = nn.Parameter(cell.dense(outputs, 4, std=0.1).clone())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.linear(x, self.weight) + F.linear(F.linear(x, self.down), self.up)
+        return self.base(x) + F.linear(F.linear(x, self.down), self.up)
 
 
 class Block(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,8 @@ REGIONS = {
 
 def _check_steps(cell: Cell, step: Callable[..., Any], sizes: tuple[int, ...]) -> None:
     """`step` builds an activation from x, and returns it after its product with the queries."""
+    if cell.subject.convert:
+        raise SkipTest("the subject comes from converting a model, which no graph does")
     compiled, queries = cell.compile(step), cell.dense(8, 128)
     for rows in sizes:
         eager = cell.build(x := cell.dense(rows, 128))

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from torchconform import Cell, eager_only, settings
-from torchconform.cases._models import LoraLinear, assert_computes, frozen_layer
-from torchconform.checks import assert_equal, assert_updated
+from torchconform.cases._models import LoraLinear, frozen_layer, weight_layer
+from torchconform.checks import assert_equal, assert_is_linear, assert_updated
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("adapters",)
@@ -15,7 +15,7 @@ USES = ("adapters",)
 def test_lora(cell: Cell) -> None:
     """Gradients pass through a frozen weight to the adapters before it, and training leaves the weight as it is."""
     model = nn.Sequential(LoraLinear(cell, 128, 128), LoraLinear(cell, 128, 128))
-    before = cell.read(model[1].weight)  # type: ignore[arg-type]
+    before = cell.read_layer(model[1].base, 128)
     adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, forward = torch.optim.SGD(adapters, lr=0.01), cell.compile(model)
     for _ in range(2):
@@ -25,7 +25,7 @@ def test_lora(cell: Cell) -> None:
         cell.assert_agrees([parameter.grad for parameter in adapters], "the adapters' gradient", depth=8)
         optimizer.step()
         optimizer.zero_grad()
-    assert_equal(cell.read(model[1].weight), before, "the frozen weight, after training")  # type: ignore[arg-type]
+    assert_equal(cell.read_layer(model[1].base, 128), before, "the frozen weight, after training")
 
 
 @eager_only
@@ -41,8 +41,8 @@ def test_added_in_place(cell: Cell) -> None:
 @eager_only
 def test_merge(cell: Cell) -> None:
     """weight.data += update, which merges an adapter, changes what the layer computes."""
-    layer, update = frozen_layer(cell), cell.dense(256, 128, std=0.1)
+    layer, update, x = weight_layer(cell), cell.dense(256, 128, std=0.1), cell.dense(8, 128)
     before = cell.read(layer.weight)
     layer.weight.data += update
     assert_updated(cell, cell.read(layer.weight), before, before + update, "the merged weight")
-    assert_computes(cell, layer, layer, "the output after merging")
+    assert_is_linear(cell, layer(x), x, layer.weight, "the output after merging", layer.bias)

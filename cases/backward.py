@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from torchconform import Cell, eager_only, part_of
+from torchconform import Cell, eager_only, part_of, settings
 from torchconform.checks import assert_close, assert_updated, overwrite, rounding, visible_inner_tensors
 
 USES = ("gradients",)
@@ -92,6 +92,7 @@ def test_optimizer_step(cell: Cell) -> None:
     assert_updated(cell, cell.read(weight), before, expected, "the weight after the step")
 
 
+@settings(cannot_join=True)
 def test_checkpoint(cell: Cell) -> None:
     """Gradients are right under activation checkpointing."""
     x, weight = cell.dense(8, 128, requires_grad=True), cell.subclass(256, 128, std=0.1)
@@ -112,6 +113,7 @@ def test_twice(cell: Cell) -> None:
 
 
 @eager_only
+@settings(cannot_join=True)
 def test_second_order(cell: Cell) -> None:
     """The gradient can be differentiated again.
 
@@ -122,6 +124,7 @@ def test_second_order(cell: Cell) -> None:
     cell.assert_agrees(torch.autograd.grad((grad * cell.dense(8, 128)).sum(), x), "the gradient", depth=3)
 
 
+@settings(harm="cost")
 def test_saved_bytes(cell: Cell) -> None:
     """Backward keeps the weight as it is stored, and no dense copy (Lightning-AI/lightning-thunder#1489).
 
@@ -141,6 +144,7 @@ def test_saved_bytes(cell: Cell) -> None:
     cell.assert_agrees(x.grad, "the gradient")
 
 
+@settings(harm="cost")
 def test_saves_through_hooks(cell: Cell) -> None:
     """What backward needs is saved where saved_tensors_hooks see it (pytorch/ao#323).
 
@@ -151,6 +155,7 @@ def test_saves_through_hooks(cell: Cell) -> None:
     assert _storages(saved).keys() - _storages([x]).keys(), "the hooks saw nothing of the weight"
 
 
+@settings(harm="values")
 def test_write_before_backward(cell: Cell) -> None:
     """A write to the weight between forward and backward raises, or leaves the gradient right (pytorch/ao#323).
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchconform import Cell, each, eager_only, part_of
+from torchconform import Cell, each, eager_only, part_of, settings
 from torchconform.checks import (
     assert_equal,
     assert_resembles,
@@ -12,6 +12,8 @@ from torchconform.checks import (
     relative_error,
     visible_inner_tensors,
 )
+
+SHARED_CAUSE = "It reads back with other values than it was built from"
 
 SHAPES = {
     "odd": (37, 51),
@@ -32,13 +34,18 @@ LAYOUTS = {
 
 
 @eager_only
+@settings(harm="values")
 def test_resembles(cell: Cell) -> None:
     """The value read back resembles the source, and is not systematically too large, too small or shifted.
 
     Round to the nearest code, and clamp before casting: a cast truncates, and wraps around.
     """
     source = cell.dense(256, 128)
-    values, source = cell.read(cell.build(source)).double(), source.double()
+    assert_unbiased(cell, cell.read(cell.build(source)), source)
+
+
+def assert_unbiased(cell: Cell, values: torch.Tensor, source: torch.Tensor) -> None:
+    values, source = values.double(), source.double()
     error = relative_error(values, source)
     assert error <= cell.subject.max_error, f"the relative error is {error:.2g}; {cell.subject.max_error} is allowed"
     # The best possible quantizer shrinks its values by the square of its error.
@@ -70,6 +77,7 @@ def test_reads_the_same_twice(cell: Cell) -> None:
 
 
 @eager_only
+@settings(harm="values")
 def test_zeros(cell: Cell) -> None:
     """Zeros read back as zeros.
 
@@ -104,6 +112,7 @@ def test_scaled(cell: Cell, std: float) -> None:
 
 @eager_only
 @each({"positive": 40.0, "negative": -40.0})
+@settings(harm="values")
 def test_outlier(cell: Cell, value: float) -> None:
     """An outlier keeps its sign and about its size, and every value stays finite.
 
@@ -115,6 +124,17 @@ def test_outlier(cell: Cell, value: float) -> None:
     assert values.isfinite().all(), f"{int((~values.isfinite()).sum())} values are not finite"
     allowed = 0.1 + 2 * quantization_error(cell)
     assert abs(values[5, 7] / value - 1) <= allowed, f"{value:g} reads back as {values[5, 7]:.3g}"
+
+
+@eager_only
+@each({"one": 1.0, "odd": 255 / 128})
+def test_clipped(cell: Cell, bound: float) -> None:
+    """A weight that was clipped, so that its two extremes are equally large, is kept as well as any other.
+
+    Both can round away from zero, which takes one code more than there is. Clamp before casting.
+    """
+    source = cell.dense(256, 128).clamp(-bound, bound)
+    assert_resembles(cell, cell.read(cell.build(source)), source, "the value read back")
 
 
 @eager_only

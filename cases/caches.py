@@ -25,6 +25,7 @@ def _run_afresh(cell: Cell, weight: Any) -> None:
 
 
 @with_inductor
+@settings(harm="cost")
 def test_is_hit(cell: Cell) -> None:
     """A second run finds the first one's graph in the cache.
 
@@ -33,6 +34,9 @@ def test_is_hit(cell: Cell) -> None:
     with empty_caches():
         for weight in (cell.subclass(256, 128), cell.subclass(256, 128)):
             _run_afresh(cell, weight)
+            # AOTAutograd swallows what this raises, and does without its cache.
+            key = getattr(weight, "_stable_hash_for_caching", str)()
+            assert isinstance(key, str), f"_stable_hash_for_caching gives a {type(key).__name__}, not a str"
     if cell.mode == "inductor":
         assert not cache_lookups("miss"), "an equivalent weight misses the warm compile cache"
         assert cache_lookups("hit"), "the compile caches are bypassed"

@@ -10,39 +10,44 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from torchconform import Cell, each, eager_only, settings
-from torchconform.cases._models import frozen_layer
+from torchconform.cases._models import assert_keeps_types, frozen_layer, tensor_types, weight_layer
 from torchconform.cases._ranks import checkpoint_errors_unwrapped
 from torchconform.cases.serialize import reloaded
-from torchconform.checks import assert_same_type, flattened, is_plain, overwrite
+from torchconform.checks import flattened, is_plain, overwrite
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("checkpoint",)
 
 
-def _loaded(cell: Cell, saved: nn.Linear) -> nn.Linear:
+def _loaded(cell: Cell, saved: nn.Module) -> nn.Module:
     layer = frozen_layer(cell)
-    # load_state_dict turns any exception into a RuntimeError, so ask first whether the subject refuses.
-    layer.weight.copy_(cell.subclass(256, 128))
+    if not cell.subject.is_layer:
+        # load_state_dict turns any exception into a RuntimeError, so ask first whether the subject refuses.
+        layer.weight.copy_(cell.subclass(256, 128))
     layer.load_state_dict(reloaded(saved.state_dict(), weights_only=True))
     return layer
 
 
-def _assigned(state: dict[str, Any]) -> nn.Linear:
-    layer = nn.Linear(128, 256, device="meta").requires_grad_(False)
+def _assigned(cell: Cell, state: dict[str, Any]) -> nn.Module:
+    """A layer of another class loads into a converted one. Any other needs no more than a model on the meta device."""
+    layer = frozen_layer(cell)
+    if type(layer) is nn.Linear and not cell.subject.is_layer:
+        layer = nn.Linear(128, 256, device="meta").requires_grad_(False)
     layer.load_state_dict(state, assign=True)
-    return layer
+    return layer.requires_grad_(False)
 
 
 WAYS_BACK = {
     "load": lambda cell, layer: _loaded(cell, layer),
-    "meta": lambda cell, layer: _assigned(reloaded(layer.state_dict(), weights_only=True)),
+    "meta": lambda cell, layer: _assigned(cell, reloaded(layer.state_dict(), weights_only=True)),
     "deepcopy": lambda cell, layer: copy.deepcopy(layer),
 }
 
 
-def _check_restored(cell: Cell, restored: nn.Linear, original: nn.Linear) -> None:
-    assert_same_type(restored.weight, original.weight, "the restored weight")
-    cell.assert_agrees(restored.weight, "the restored weight", exact=True)
+def _check_restored(cell: Cell, restored: Any, original: nn.Module) -> None:
+    assert_keeps_types(restored, tensor_types(original), "the restored layer")
+    weight = cell.read_layer(restored, 128) if cell.subject.is_layer else restored.weight
+    cell.assert_agrees(weight, "the restored weight", exact=True)
     cell.assert_agrees(cell.run(restored, cell.dense(8, 128)), "the restored layer's output")
 
 
@@ -63,7 +68,7 @@ def test_memory_mapped(cell: Cell) -> None:
     layer = frozen_layer(cell)
     with tempfile.TemporaryDirectory() as folder:
         torch.save(layer.state_dict(), f"{folder}/layer.pt")
-        _check_restored(cell, _assigned(torch.load(f"{folder}/layer.pt", mmap=True, weights_only=False)), layer)
+        _check_restored(cell, _assigned(cell, torch.load(f"{folder}/layer.pt", mmap=True, weights_only=False)), layer)
 
 
 @settings(modes=("eager",), needs="safetensors")
@@ -82,7 +87,7 @@ def test_safetensors(cell: Cell) -> None:
         return type(tensor).__tensor_unflatten__(inner, reloaded(metadata), tensor.shape, tensor.stride())
 
     layer = frozen_layer(cell)
-    _check_restored(cell, _assigned({name: stored(tensor) for name, tensor in layer.state_dict().items()}), layer)
+    _check_restored(cell, _assigned(cell, {name: stored(tensor) for name, tensor in layer.state_dict().items()}), layer)
 
 
 @settings(modes=("eager",), needs="safetensors")
@@ -93,7 +98,7 @@ def test_safetensors_whole(cell: Cell) -> None:
     """
     import safetensors.torch
 
-    state = safetensors.torch.load(safetensors.torch.save(frozen_layer(cell).state_dict()))
+    state = safetensors.torch.load(safetensors.torch.save(weight_layer(cell).state_dict()))
     cell.assert_agrees(state["weight"].to(cell.device), "the stored weight")
 
 

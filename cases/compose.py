@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchconform import Cell, each, eager_only, part_of, settings
-from torchconform.cases._models import frozen_layer
+from torchconform.cases._models import frozen_layer, weight_layer
 
 COMPILE_IN_ONE_DTYPE = True
 
@@ -28,6 +28,7 @@ def test_beside_another(cell: Cell) -> None:
     cell.assert_agrees([ours, *_halves(cell, theirs, 2)], "the result")
 
 
+@settings(cannot_join=True)
 def test_with_another(cell: Cell) -> None:
     """A product of the weight with another kind of subclass is right.
 
@@ -119,6 +120,7 @@ def _define_custom_op() -> object:
     return op
 
 
+@settings(cannot_join=True)
 def test_vmap(cell: Cell) -> None:
     """torch.func.vmap works over a layer's input.
 
@@ -131,6 +133,7 @@ def test_vmap(cell: Cell) -> None:
 @eager_only
 @part_of("gradients")
 @each(DERIVATIVES)
+@settings(cannot_join=True)
 def test_derivative(cell: Cell, transform: Callable[..., Any]) -> None:
     """torch.func differentiates a layer by its input.
 
@@ -141,7 +144,7 @@ def test_derivative(cell: Cell, transform: Callable[..., Any]) -> None:
 
 def test_functional_call(cell: Cell) -> None:
     """functional_call runs a layer with another weight."""
-    layer, other = frozen_layer(cell), cell.subclass(256, 128)
+    layer, other = weight_layer(cell), cell.subclass(256, 128)
     cell.assert_matches_dense(
         lambda x, w: torch.func.functional_call(layer, {"weight": w}, x), cell.dense(8, 128), other
     )

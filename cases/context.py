@@ -6,10 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only, part_of
+from torchconform import Cell, each, eager_only, part_of, settings
 from torchconform.cases._models import linear_with
 
 COMPILE_IN_ONE_DTYPE = True
+
+OPS = {
+    "t": lambda w: w.t(),
+    "to": lambda w: w.to(torch.float64),
+    "clone": lambda w: w.clone(),
+    # Under inference mode this arrives whole, with its keyword.
+    "keyword": lambda w: torch.subtract(w, 1, alpha=3),
+}
 
 
 def _lower_dtype(cell: Cell) -> torch.dtype:
@@ -66,9 +74,9 @@ def test_built_in_inference_mode(cell: Cell) -> None:
 
 
 @eager_only
-@each({"t": lambda w: w.t(), "to": lambda w: w.to(torch.float64), "clone": lambda w: w.clone()})
+@each(OPS)
 def test_op_in_inference_mode(cell: Cell, op: Callable[..., Any]) -> None:
-    """An ordinary weight can be viewed, cast and cloned under inference mode (pytorch/pytorch#162964)."""
+    """An ordinary weight can be viewed, cast, cloned and used under inference mode (pytorch/pytorch#162964)."""
     weight = cell.subclass(256, 128)
     with torch.inference_mode():
         cell.assert_matches_dense(op, weight)
@@ -89,6 +97,7 @@ def test_trains_after_inference_mode(cell: Cell) -> None:
 
 @eager_only
 @part_of("export")
+@settings(cannot_join=True)
 def test_export(cell: Cell) -> None:
     """An exported module computes the same, before and after its subclasses are unrolled."""
     layer, x = linear_with(cell.subclass(256, 128)), cell.dense(8, 128)

@@ -7,12 +7,19 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchconform import Cell, each, part_of, settings
-from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, assert_computes, linear_with
-from torchconform.checks import assert_close, assert_equal, assert_resembles, assert_same_type, rounding
+from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, assert_keeps_types, frozen_layer, tensor_types
+from torchconform.checks import (
+    assert_close,
+    assert_equal,
+    assert_is_linear,
+    assert_resembles,
+    rounding,
+)
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("ddp",)
@@ -42,19 +49,18 @@ def test_construction(cell: Cell) -> None:
 
     DDP joins all parameters with view and cat, broadcasts that, and copies the parts back with copy_.
     """
-    weights = _of_each_rank(cell)
-    expected, layer = (
-        cell.read(weights[0]),
-        linear_with(weights[dist.get_rank()], cell.dense(256)).requires_grad_(False),
-    )
-    layer.bias.requires_grad_()
+    layers = [frozen_layer(cell, std=std, bias=False) for std in (0.1, 0.2)]
+    layer, x = layers[dist.get_rank()], cell.dense(8, 128)
+    expected, before = cell.read_layer(layers[0], 128), tensor_types(layer)
+    # DDP takes no model that is frozen whole.
+    layer.spare = nn.Parameter(cell.dense(1).clone())
     model = DistributedDataParallel(cell.compile(layer))
-    assert_same_type(layer.weight, weights[0], "the weight")
-    assert_resembles(cell, values := cell.read(layer.weight), expected, "the weight, after DDP has broadcast it")
+    assert_keeps_types(layer, before, "the wrapped layer")
+    assert_resembles(cell, values := cell.read_layer(layer, 128), expected, "the weight, after DDP has broadcast it")
     dist.broadcast(first := values.clone(), src=0)
     assert_equal(values, first, "this rank's weight, beside the first rank's")
     with torch.no_grad():
-        assert_computes(cell, layer, model, "the output")
+        assert_is_linear(cell, model(x), x, values, "the output")
 
 
 @on_two_ranks
@@ -80,11 +86,16 @@ def test_split_graph(cell: Cell) -> None:
 def _check_gradients(cell: Cell, model: nn.Module, forward: Callable[..., Any]) -> None:
     """Against the model with dense weights, which are read only now, since broadcasting may have rounded them."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    dense = {name: cell.read(parameter).requires_grad_() for name, parameter in model.named_parameters()}
+    dense = {name: cell.read(parameter).requires_grad_() for name, parameter in trained.items()}
+    lora_layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLinear)}
+    weights = {name: cell.read_layer(layer.base, 128) for name, layer in lora_layers.items()}
     tolerance, rank = 4 * (rounding(cell.dtype) + cell.subject.tolerance), dist.get_rank()
     for _ in range(2):
         x, gradient = cell.dense(2, 8, 128, requires_grad=True), cell.dense(2, 8, 128)
-        expected = torch.func.functional_call(model, dense, x)
+        expected = x
+        for name, weight in weights.items():
+            down, up = (dense[f"{name}.{part}".lstrip(".")] for part in ("down", "up"))
+            expected = F.linear(expected, weight) + F.linear(F.linear(expected, down), up)
         of_x, *mean = torch.autograd.grad(expected, [x, *(dense[name] for name in trained)], gradient / 2)
         output = forward(batch := x[rank].detach().requires_grad_())
         (output * gradient[rank]).sum().backward()

@@ -21,7 +21,7 @@ def _export(cell: Cell, layer: nn.Linear, **options: Any) -> torch.export.Export
     return torch.export.export(layer, (x,), **options)
 
 
-@settings(essential=True, runs_once=True)
+@settings(essential=True, runs_once=True, cannot_join=True)
 @each({"strict": True, "non_strict": False})
 def test_program(cell: Cell, strict: bool) -> None:
     """An exported module computes the same, and can be compiled again."""
@@ -30,7 +30,7 @@ def test_program(cell: Cell, strict: bool) -> None:
     cell.assert_agrees(cell.run(module, cell.dense(8, 128)), "the exported module's output")
 
 
-@settings(essential=True, runs_once=True, modes=("inductor",))
+@settings(essential=True, runs_once=True, modes=("inductor",), cannot_join=True)
 def test_aoti(cell: Cell) -> None:
     """A module that AOTInductor has compiled computes what it does under torch.compile."""
     layer, x = frozen_layer(cell), cell.dense(8, 128)
@@ -40,6 +40,7 @@ def test_aoti(cell: Cell) -> None:
 
 @eager_only
 @each({"strict": True, "non_strict": False})
+@settings(cannot_join=True)
 def test_dynamic_batch(cell: Cell, strict: bool) -> None:
     """A module that was exported with a dynamic batch size computes at any other, also once it is unrolled.
 
@@ -55,6 +56,7 @@ def test_dynamic_batch(cell: Cell, strict: bool) -> None:
 
 
 @eager_only
+@settings(cannot_join=True)
 def test_saved(cell: Cell) -> None:
     """An exported program that was saved and loaded computes the same."""
     module: Any = frozen_layer(cell)

@@ -14,10 +14,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconform import Cell, each, part_of, settings
-from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, linear_with, transformer
+from torchconform.cases._models import TRAINING_DTYPES, LoraLinear, frozen_layer, linear_with, transformer
 from torchconform.cases._ranks import checkpoint_errors_unwrapped, shard, whole_values
 from torchconform.cases._rounding import assert_rounds_alike, revealing_input, revealing_weight
-from torchconform.checks import visible_inner_tensors
+from torchconform.checks import is_plain, visible_inner_tensors
 from torchconform.trial.pinning import allow_pinning
 
 COMPILE_IN_ONE_DTYPE = True
@@ -45,7 +45,7 @@ def _by_block(cell: Cell, model: nn.Sequential, **options: Any) -> nn.Module:
 
 def _require_hooks(weight: torch.Tensor) -> None:
     """Without them FSDP treats the weight as dense values, and the subclass has promised nothing about shards."""
-    if type(weight) is not nn.Parameter and not hasattr(weight, "fsdp_pre_all_gather"):
+    if not is_plain(weight) and not hasattr(weight, "fsdp_pre_all_gather"):
         raise SkipTest("the subject has no fsdp_pre_all_gather")
 
 
@@ -66,7 +66,7 @@ def _train(cell: Cell, model: Any, features: int = 256, through: torch.dtype | N
 
 
 @on_two_ranks
-@settings(essential=True)
+@settings(essential=True, only_for="weights")
 def test_forward(cell: Cell) -> None:
     """A sharded layer computes what it computes whole, each time that it is gathered.
 
@@ -81,11 +81,18 @@ def test_forward(cell: Cell) -> None:
         )
 
 
+@on_two_ranks
+@settings(essential=True, only_for="layers")
+def test_forward_of_layer(cell: Cell) -> None:
+    """A converted layer computes what it computes whole, each time that it is gathered."""
+    _serve(cell, shard(cell, cell.compile(frozen_layer(cell))), 128)
+
+
 @settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
 @each(SHARDS)
 def test_forward_of_shard(cell: Cell, shape: tuple[int, int]) -> None:
     """A sharded layer computes what it computes whole, wherever the cut falls."""
-    _serve(cell, shard(cell, linear_with(cell.subclass(*shape))), shape[1])
+    _serve(cell, shard(cell, frozen_layer(cell, *shape, std=1, bias=False)), shape[1])
 
 
 @settings(ranks=2, modes=("eager",), dtypes=("float32",))
@@ -93,7 +100,7 @@ def test_forward_of_shard(cell: Cell, shape: tuple[int, int]) -> None:
 def test_forward_under(cell: Cell, policy: Callable[[], dict[str, Any]]) -> None:
     """A sharded layer computes what it computes whole, with mixed precision or offloading too."""
     allow_pinning()
-    _serve(cell, shard(cell, linear_with(cell.subclass(256, 128)), **policy()), 128, through=torch.bfloat16)
+    _serve(cell, shard(cell, frozen_layer(cell, std=1, bias=False), **policy()), 128, through=torch.bfloat16)
 
 
 def _serve(cell: Cell, layer: Any, features: int, through: torch.dtype | None = None) -> None:
@@ -190,6 +197,7 @@ def test_shard(cell: Cell, shape: tuple[int, int]) -> None:
 
 
 @settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
+@settings(harm="cost")
 def test_share(cell: Cell) -> None:
     """Each rank holds about half of the stored bytes, and sends no more than that.
 
@@ -200,6 +208,7 @@ def test_share(cell: Cell) -> None:
 
 @settings(ranks=2, modes=("eager",), dtypes=TRAINING_DTYPES)
 @each(POLICIES)
+@settings(harm="cost")
 def test_share_under(cell: Cell, policy: Callable[[], dict[str, Any]]) -> None:
     """With mixed precision or offloading too, each rank holds and sends about half of the stored bytes.
 
@@ -257,13 +266,13 @@ def test_checkpoint_for_serving(cell: Cell) -> None:
 
 def _saved_and_loaded(cell: Cell) -> LoraLinear:
     folder = cell.folder / "checkpoint"
+    _require_hooks(cell.subclass(512, 256))
     saved, loaded = shard(cell, LoraLinear(cell, 512, 256)), LoraLinear(cell, 512, 256)
-    _require_hooks(loaded.weight)
     with checkpoint_errors_unwrapped():
         dcp.save(saved.state_dict(), checkpoint_id=folder)
         dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
     torch.distributed.barrier()
-    cell.assert_agrees(loaded.weight, "the loaded weight", exact=True)
+    cell.assert_agrees(loaded.base.weight, "the loaded weight", exact=True)
     return loaded
 
 
@@ -271,8 +280,8 @@ def _saved_and_loaded(cell: Cell) -> LoraLinear:
 @part_of("gradients", "checkpoint")
 def test_full_state_dict(cell: Cell) -> None:
     """A whole state dict loads into a sharded model, with the same values."""
+    _require_hooks(cell.subclass(512, 256))
     source = LoraLinear(cell, 512, 256)
-    _require_hooks(source.weight)
     layer = shard(cell, LoraLinear(cell, 512, 256))
     set_model_state_dict(layer, source.state_dict(), options=StateDictOptions(full_state_dict=True))
     layer.forward = cell.compile(layer.forward)

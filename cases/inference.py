@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchconform import Cell, each, eager_only, settings
-from torchconform.cases._models import frozen_layer, linear_with
+from torchconform.cases._models import frozen_layer
 
 COMPILE_IN_ONE_DTYPE = True
 USES = ("inference",)
@@ -31,7 +31,7 @@ def test_module(cell: Cell, context: Callable[[], Any]) -> None:
 @settings(modes=("inductor",), runs_once=True)
 def test_freezing(cell: Cell) -> None:
     """With Inductor's freezing, which folds weights into constants, each layer keeps its own."""
-    model = nn.Sequential(frozen_layer(cell), linear_with(cell.subclass(128, 256, std=0.1))).eval()
+    model = nn.Sequential(frozen_layer(cell), frozen_layer(cell, 128, 256, bias=False)).eval()
     with torch.no_grad(), torch._inductor.config.patch(freezing=True):
         cell.assert_matches_dense(model, cell.dense(8, 128), depth=2)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from torchconform import Cell, eager_only, part_of, settings
-from torchconform.cases._models import frozen_layer
+from torchconform.cases._models import frozen_layer, weight_layer
 from torchconform.checks import assert_on_device, assert_pinned, visible_inner_tensors
 from torchconform.trial.pinning import allow_pinning
 
@@ -14,11 +14,23 @@ COMPILE_IN_ONE_DTYPE = True
 USES = ("offload",)
 
 
-@settings(essential=True)
+@settings(essential=True, only_for="layers")
+def test_layer(cell: Cell) -> None:
+    """A converted layer computes after its tensors have been pinned, and each of them can leave its device whole."""
+    allow_pinning()
+    layer = frozen_layer(cell).to("cpu")
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        tensor.data = tensor.data.pin_memory()
+    cell.assert_agrees(cell.run(layer.to(cell.device), cell.dense(8, 128)), "the output")
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        assert_on_device(tensor.to("meta"), "meta")
+
+
+@settings(essential=True, only_for="weights")
 def test_module(cell: Cell) -> None:
     """A layer can leave its device between calls, and come back from a pinned copy, as offload hooks have it do."""
     allow_pinning()
-    layer = frozen_layer(cell).to("cpu")
+    layer = weight_layer(cell).to("cpu")
     host = {name: tensor.pin_memory() for name, tensor in layer.state_dict().items()}
     assert_pinned(host["weight"])
     for _ in range(2):
@@ -30,13 +42,13 @@ def test_module(cell: Cell) -> None:
         )
 
 
-@settings(essential=True)
+@settings(essential=True, only_for="weights")
 def test_data(cell: Cell) -> None:
     """After weight.data = other, the layer computes with the other tensor (huggingface/diffusers#12610).
 
     That swaps the wrapper's C++ tensor, and leaves its attributes. Override the setter of `data`, and move them too.
     """
-    layer, other = frozen_layer(cell), cell.subclass(256, 128, std=0.3)
+    layer, other = weight_layer(cell), cell.subclass(256, 128, std=0.3)
     forward = cell.compile(layer)
     forward(cell.dense(8, 128))
     layer.weight.data = other.to("cpu")
@@ -75,7 +87,7 @@ def test_hooks(cell: Cell) -> None:
     _check_offloading(cell, torch.autograd.graph.saved_tensors_hooks(pack, lambda host: host.to(cell.device)))
 
 
-@settings(essential=True)
+@settings(essential=True, only_for="weights")
 @part_of("gradients")
 def test_pin_memory(cell: Cell) -> None:
     """Saved tensors can be moved with to("cpu") and pin_memory(), and brought back."""

@@ -43,6 +43,7 @@ MORE_OPS = {
     "roll": lambda w, x: w.roll(3, 0),
     "tril": lambda w, x: w.tril(),
     "pad": lambda w, x: F.pad(w, (0, 0, 128, 0)),
+    "pad_at_the_end": lambda w, x: [F.pad(w, (0, 0, 0, rows), value=fill) for rows in (3, -1) for fill in (0, -1)],
     "einsum": lambda w, x: torch.einsum("bi,oi->bo", x, w),
 }
 

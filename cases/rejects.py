@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, settings
 
 # A valid call, and a mistaken form of it. The weight is 256 x 128, and x is 8 x 128.
 MISTAKES = {
@@ -29,6 +29,7 @@ MISTAKES = {
 
 
 @eager_only
+@settings(harm="lenient")
 @each(MISTAKES)
 def test_call(cell: Cell, calls: tuple[Callable[..., Any], Callable[..., Any]]) -> None:
     """A call that a plain tensor rejects raises, and changes nothing.
@@ -44,6 +45,7 @@ def test_call(cell: Cell, calls: tuple[Callable[..., Any], Callable[..., Any]]) 
 
 
 @eager_only
+@settings(harm="lenient")
 def test_copy_from_another_shape(cell: Cell) -> None:
     """copy_ rejects an instance of another shape, though its packed data may be of the same size."""
     weight, source = cell.subclass(256, 128), cell.subclass(128, 256)
@@ -54,10 +56,10 @@ def test_copy_from_another_shape(cell: Cell) -> None:
 
 def _assert_raises(call: Callable[[], torch.Tensor]) -> None:
     try:
-        result = call()
+        call()
     except (RecursionError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
         # Any other exception, such as a NameError, is a crash on the way to rejecting the call.
         return
-    raise AssertionError(f"the call returned a tensor of shape {list(result.shape)}, and should have raised")
+    raise AssertionError("a call that a plain tensor rejects returned a result, and should have raised")

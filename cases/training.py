@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchconform import Cell, each, eager_only, part_of, settings
-from torchconform.cases._models import TRAINING_DTYPES, linear_with
+from torchconform.cases._models import TRAINING_DTYPES, frozen_layer, linear_with
 from torchconform.cases._ranks import shard, whole_values
 from torchconform.checks import assert_close, assert_updated, rounding
 
@@ -32,7 +33,14 @@ ON_THE_WAY = {
 
 
 def _layer(cell: Cell) -> nn.Linear:
-    return linear_with(cell.subclass(256, 128, requires_grad=True).detach()).requires_grad_()
+    if not cell.subject.is_layer:
+        return linear_with(cell.subclass(256, 128, requires_grad=True).detach()).requires_grad_()
+    layer = frozen_layer(cell, std=1, bias=False)
+    weight: Any = getattr(layer, "weight", None)
+    if not isinstance(weight, nn.Parameter) or (weight.shape, weight.dtype) != ((256, 128), cell.dtype):
+        raise SkipTest("the layer has no parameter of the dense shape and dtype to train")
+    weight.requires_grad_()
+    return layer
 
 
 class Training:
@@ -40,9 +48,13 @@ class Training:
 
     def __init__(self, cell: Cell, layer: nn.Linear, make_optimizer: Callable[..., Any], forward: Any = None) -> None:
         self.cell, self.layer, self.forward = cell, layer, cell.compile(layer) if forward is None else forward
-        self.dense = nn.Parameter(whole_values(cell, layer.weight))
+        self.dense = nn.Parameter(self.values())
         self.optimizer, self.dense_optimizer = make_optimizer([layer.weight]), make_optimizer([self.dense])
         self.tolerance = 2 * (rounding(cell.dtype) + cell.subject.tolerance)
+
+    def values(self) -> torch.Tensor:
+        cell = self.cell
+        return cell.read_layer(self.layer, 128) if cell.subject.is_layer else whole_values(cell, self.layer.weight)
 
     def backward(self) -> None:
         x, gradient = self.cell.dense(8, 128), self.cell.dense(8, 256)
@@ -61,7 +73,7 @@ class Training:
         dense.grad = gradient
         (take_step or self.optimizer.step)()
         self.dense_optimizer.step()
-        after = whole_values(cell, weight)
+        after = self.values()
         assert_updated(cell, after, before, dense.detach(), "the weight after the step", writes=2)
         dense.data, dense.grad = after, None
         self.optimizer.zero_grad()

@@ -17,8 +17,8 @@ USES = ("offload",)
 
 # Each moves `weight` to the device of `away`.
 MOVES = {
-    "to": lambda weight, away: weight.to(away.device, non_blocking=True),
-    "copy": lambda weight, away: away.copy_(weight, non_blocking=True),
+    "to": lambda weight, away, **options: weight.to(away.device, **options),
+    "copy": lambda weight, away, **options: away.copy_(weight, **options),
 }
 
 
@@ -57,19 +57,34 @@ def test_record_stream(cell: Cell) -> None:
 
 
 @eager_only
+@settings(harm="cost")
 @each(MOVES)
 def test_non_blocking(cell: Cell, move: Callable[..., Any]) -> None:
     """With non_blocking=True, no inner tensor waits for its transfer.
 
     Pass non_blocking on. Otherwise prefetching a layer stalls the one that is running.
     """
+    waiting = _transfers(cell, move, non_blocking=True).count(False)
+    assert not waiting, f"{waiting} inner transfers wait"
+
+
+@eager_only
+@settings(harm="values")
+@each(MOVES)
+def test_blocking(cell: Cell, move: Callable[..., Any]) -> None:
+    """Without non_blocking, a transfer ends by waiting, or the host could read values that have not arrived."""
+    assert not _transfers(cell, move)[-1], "the last inner transfer does not wait"
+
+
+def _transfers(cell: Cell, move: Callable[..., Any], **options: bool) -> list[bool]:
+    """For each inner tensor that goes to the other device, whether it does so without waiting."""
     weight = cell.subclass(256, 128)
     away = cell.subclass(256, 128).to("meta" if weight.is_cpu else "cpu")
     with InnerCalls() as calls:
-        move(weight, away)
+        move(weight, away, **options)
     if not calls.transfers:
         raise SkipTest("no inner tensor was seen to go to the other device")
-    assert all(calls.transfers), f"{calls.transfers.count(False)} of {len(calls.transfers)} inner transfers wait"
+    return calls.transfers
 
 
 @eager_only

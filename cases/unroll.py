@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
@@ -112,6 +113,8 @@ def test_built_in_the_graph(cell: Cell) -> None:
 
     Build it without reading values in Python, and keep its metadata immutable.
     """
+    if cell.subject.convert:
+        raise SkipTest("the subject comes from converting a model, which no graph does")
     x, source, grad = cell.dense(8, 128, requires_grad=True), cell.dense(256, 128), cell.dense(8, 256)
     build = cell.build if cell.is_twin else cell.subject.build
     eager = cell.build(source)

@@ -27,6 +27,13 @@ OTHER_VIEWS = {
     "nothing": lambda w: w[7:7],
 }
 
+RECUTS = {
+    "shorter": lambda w: w.view(512, 64),
+    "shifted": lambda w: w.as_strided((64, 128), (128, 1), 32),
+    "overlapping": lambda w: w.as_strided((64, 128), (64, 1)),
+    "flat_shifted": lambda w: w.as_strided((256,), (1,), 32),
+}
+
 CHAINS = {
     "t_twice": lambda w: w.t().t(),
     "slice_twice": lambda w: w[32:][16:80],
@@ -54,10 +61,24 @@ def test_op(cell: Cell, view: Callable[..., Any]) -> None:
     cell.assert_matches_dense(view, cell.subclass(256, 128), exact=True)
 
 
+@eager_only
+@each(RECUTS)
+def test_recut(cell: Cell, view: Callable[..., Any]) -> None:
+    """A view whose rows are not the weight's rows has the right values, or is refused."""
+    cell.assert_matches_dense(view, cell.subclass(256, 128), exact=True)
+
+
 @each({name: VIEWS[name] for name in ("t", "permute", "rows", "columns", "select")})
 def test_square(cell: Cell, view: Callable[..., Any]) -> None:
     """A view of a square weight has the right values, though a mix-up of its axes breaks no shape."""
     cell.assert_matches_dense(view, cell.subclass(128, 128), exact=True)
+
+
+@eager_only
+@each({name: VIEWS[name] for name in ("t", "rows", "columns", "select", "chunk")} | {"flat": lambda w: w.view(-1)})
+def test_uneven(cell: Cell, view: Callable[..., Any]) -> None:
+    """A view has the right values where the sizes are odd, so that blocks and shards come out uneven."""
+    cell.assert_matches_dense(view, cell.subclass(129, 131), exact=True)
 
 
 @each(CHAINS)

@@ -47,6 +47,12 @@ MORE_UPDATES = {
     "foreach": lambda w, other: torch._foreach_add_([w], [other]),
 }
 
+FUNCTIONAL = {
+    "copy": lambda w, source: torch.ops.aten.copy(w, source),
+    "rows": lambda w, source: w.slice_scatter(source[128:], 0, 128),
+    "columns": lambda w, source: w.slice_scatter(source[:, :64], 1, 0, 64),
+}
+
 PARTS = {
     "rows": lambda w: w[128:],
     "split": lambda w: w.split([128, 128])[0],
@@ -196,6 +202,16 @@ def test_load_in_parts(cell: Cell, dim: int) -> None:
         weight.data.narrow(dim, 128 * index, 128).copy_(part)
     for loaded, part in zip(cell.read(weight).chunk(2, dim), parts, strict=True):
         assert_resembles(cell, loaded, cell.read(part), "a part that was loaded")
+
+
+@eager_only
+@each(FUNCTIONAL)
+def test_functional(cell: Cell, write: Callable[..., Any]) -> None:
+    """The ops that the compiler puts in the place of a write give the new values, and leave their input alone."""
+    weight, source = cell.subclass(256, 128), cell.dense(256, 128)
+    before = cell.read(weight)
+    assert_updated(cell, cell.read(write(weight, source)), before, write(before, source), "the result")
+    assert_equal(cell.read(weight), before, "the input")
 
 
 def _check_part(

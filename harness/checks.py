@@ -19,14 +19,14 @@ ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
 class WrongValues(AssertionError):
     """It keeps the values, so that they can be compared with a control's wrong values."""
 
-    def __init__(self, message: str, values: torch.Tensor, tolerance: float) -> None:
+    def __init__(self, message: str, values: torch.Tensor, right: torch.Tensor, tolerance: float) -> None:
         super().__init__(message)
-        self.values, self.tolerance = values, tolerance
+        self.values, self.right, self.tolerance = values, right, tolerance
         # The least tolerance under which these values would have passed, if a `Subject` can give it.
         self.explained_by = 0.0
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: object) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
@@ -56,7 +56,7 @@ def assert_close(
             f"{what}: {int((~(error <= tolerance * size)).sum())} of {error.numel()} values differ, by up to "
             f"{error.max():.3g}. The relative error is {error.norm() / size.norm():.2g}; {tolerance:.2g} is allowed"
         )
-        wrong = WrongValues(message, actual, tolerance)
+        wrong = WrongValues(message, actual, expected, tolerance)
         wrong.explained_by = float(max((error / scale).max(), error.norm() / size.norm())) if computed else 0
         raise wrong
 
@@ -72,7 +72,11 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 def quantization_error(cell: Cell) -> float:
     """What the subject loses of an ordinary weight."""
     source = cell.dense(256, 128)
-    return relative_error(cell.read(cell.build(source)), source)
+    if not cell.subject.is_layer:
+        return relative_error(cell.read(cell.build(source)), source)
+    layer = torch.nn.Linear(128, 256, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(source.clone())
+    return relative_error(cell.read_layer(cell.convert(torch.nn.Sequential(layer))[0], 128), source)
 
 
 def assert_resembles(
@@ -90,7 +94,7 @@ def assert_resembles(
     allowed = min(writes * (1.5 * usual + rounding(cell.dtype, through)) + (0.01 if usual else 0), 0.95)
     if not error <= allowed:
         message = f"{what}: the relative error is {error:.2g}, where an ordinary weight's is {usual:.2g}"
-        raise WrongValues(message, actual, allowed)
+        raise WrongValues(message, actual, source, allowed)
 
 
 def assert_updated(

@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from itertools import takewhile
 from pathlib import Path
 
 from torchconform.bisect.observation import run_cells
 from torchconform.bisect.search import progress
 from torchconform.builds.environment import Environment, Unusable, last_line
-from torchconform.builds.index import PYTORCH_NIGHTLIES, list_builds, newest_nightly, without_password
+from torchconform.builds.index import PYTORCH_NIGHTLIES, Build, list_builds, newest_nightly, without_password
+from torchconform.builds.resolving import Held
 from torchconform.builds.store import environment_for
 from torchconform.reports.analysis import findings
 from torchconform.reports.analysis.diff import Diff, compare
@@ -26,16 +28,18 @@ from torchconform.reports.files import (
     is_ours,
     write_atomically,
 )
-from torchconform.reports.format.results import CellResult, Results
+from torchconform.reports.format.environment import version
+from torchconform.reports.format.results import NEEDS_A_WEIGHT, CellResult, Results
 from torchconform.reports.render import terminal
 from torchconform.reports.render.diff_page import write_diff
 from torchconform.reports.render.diff_text import to_markdown, to_text
 from torchconform.reports.render.history_page import write_history
 from torchconform.reports.render.page import write_report
 from torchconform.reports.storage import load_results, save_results
-from torchconform.reports.text import markdown_block, markdown_code
+from torchconform.reports.text import markdown_block, markdown_code, plural
 
 RUNS_ON_HISTORY_PAGE = 365
+STALLED_DAYS = 3
 # These keep a command line, and the findings in a job summary, within what systems take.
 _CELLS_PER_RERUN = 1000
 _SUMMARY_CHARACTERS = 50_000
@@ -66,23 +70,27 @@ class Night:
             build = newest_nightly(list_builds(self.package, self.index))
             name = str(build)
             progress(f"Installing {build}.\n")
-            with environment_for(build, self.extras) as environment:
+            with environment_for(build, Held(self.extras)) as environment:
                 progress("Running the matrix.\n")
                 results = run_cells(environment, [*self.filters, *self.options])
                 results.environment.setdefault(self.package, str(build.version))
                 self._run_new_failures_again(environment, results, previous)
                 # From here on the matrix is safe, whatever happens to the rest of the night.
                 self._keep(results, started)
-                explored = [self._explore(environment, subject, started) for subject in self.subjects if self.examples]
+                # Programs need a weight, which a whole layer does not have.
+                layers = {cell.subject for cell in results.cells if cell.check == NEEDS_A_WEIGHT}
+                subjects = [subject for subject in self.subjects if self.examples and subject not in layers]
+                explored = [self._explore(environment, subject, started) for subject in subjects]
         except Unusable as error:
             raise self._broken(f"{name} {error}", started) from error
         except (UsageError, OSError) as error:
             raise self._broken(f"{name} could not be tested: {error}", started) from error
         diff = compare(previous, results) if previous else None
         for change in diff.regressions if diff else ():
-            change.bisect = self._completed(change.bisect)
-        self._publish(name, results, diff, [line for line, _ in explored])
-        return int(not results.ok or bool(diff and diff.regressed) or not all(ok for _, ok in explored))
+            change.bisects = list(map(self._completed, change.bisects))
+        stall, has_stalled = self._stall(build, started)
+        self._publish(name, results, diff, [line for line, _ in explored], stall)
+        return int(has_stalled or not results.ok or bool(diff and diff.regressed) or not all(ok for _, ok in explored))
 
     def _runs(self) -> list[Path]:
         return sorted(self.history.glob("????????T*.json"))
@@ -90,6 +98,18 @@ class Night:
     def _previous(self) -> Results | None:
         """The last run that can be trusted. Against any other, a regression could go unseen."""
         return next((run for run in map(load_results, reversed(self._runs())) if not run.problems), None)
+
+    def _stall(self, build: Build, now: datetime) -> tuple[str, bool]:
+        """A warning if the index has nothing new, and whether that has lasted long enough to fail the night."""
+        runs = map(load_results, reversed(self._runs()))
+        same = list(takewhile(lambda run: version(run.environment, self.package) == build.version.public, runs))
+        age = (now.date() - build.day).days if build.day else 0
+        if len(same) < 2 and age <= STALLED_DAYS:
+            return "", False
+        since = min((run.start_time for run in same if run.start_time), default=now)
+        old, often = plural(age, "day"), plural(len(same), "time")
+        words = f"The index may have stalled: its newest build is {old} old, and has been tested {often}."
+        return words, (now - since).days >= STALLED_DAYS
 
     def _run_new_failures_again(self, environment: Environment, results: Results, previous: Results | None) -> None:
         diff = compare(previous, results) if previous else None
@@ -111,12 +131,12 @@ class Night:
         results.uses = judge_uses(results.cells)
 
     def _completed(self, command: str) -> str:
-        """A bisect command with what only the night knows: its cases, its index and its extra packages."""
+        """A bisect command with what only the night knows: its index and its extra packages."""
         words = shlex.split(command)
         if "--nightly" in words:
             words += [f"--with={extra}" for extra in self.extras]
             words += [] if self.index == PYTORCH_NIGHTLIES else [f"--index-url={without_password(self.index or '')}"]
-        return command and shlex.join([*words, *(option for option in self.options if option.startswith("--cases="))])
+        return shlex.join(words)
 
     def _keep(self, results: Results, started: datetime) -> None:
         save_results(results, self.history / f"{started:%Y%m%dT%H%M%S.%f}Z.json")
@@ -136,11 +156,12 @@ class Night:
             return f"- {command} found faults: see {markdown_code(str(folder / PAGE_FILE))}.", False
         return f"- {command} failed: {markdown_code(last_line(process))}", False
 
-    def _publish(self, name: str, results: Results, diff: Diff | None, explored: list[str]) -> None:
+    def _publish(self, name: str, results: Results, diff: Diff | None, explored: list[str], stall: str) -> None:
         changes = to_markdown(diff) if diff else "This is the first run, so there is nothing to compare it with.\n"
         text = terminal.summary(results)
         blocks = [
             f"# {markdown_code(name)}: {findings.verdict(results)}",
+            *filter(None, [stall]),
             changes.rstrip(),
             *(["## Generated programs", "\n".join(explored)] if explored else []),
             "## This run",
@@ -153,7 +174,7 @@ class Night:
                 write_atomically(self.report / REGRESSIONS_FILE, [changes])
         runs = map(load_results, self._runs()[-RUNS_ON_HISTORY_PAGE:])
         write_history(collect(runs), self.report / "history")
-        print("\n\n".join([text, *explored, to_text(diff) if diff else changes.rstrip()]))
+        print("\n\n".join([text, *explored, *filter(None, [stall]), to_text(diff) if diff else changes.rstrip()]))
         print(f"Report: {self.report / PAGE_FILE}")
 
     def _broken(self, problem: str, started: datetime) -> UsageError:

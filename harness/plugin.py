@@ -3,7 +3,8 @@
 import contextlib
 import importlib.util
 import inspect
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pytest
 from torchconform.plan import expectations
 from torchconform.plan.catalog import holds_cases, is_built_in
 from torchconform.plan.options import add_run_options, check_run_options
-from torchconform.plan.selection import Selection
+from torchconform.plan.selection import FILTERS, Selection
 from torchconform.reports.errors import UsageError
 from torchconform.session.collection import CELLS, CaseFile, CellItem, Cells
 from torchconform.session.recorder import Recorder
@@ -40,7 +41,22 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[_KNOWN_TEXT] = text
     config.stash[CELLS] = Cells(config, selection, known)
     if not from_controller:
+        config.invocation_params = replace(
+            config.invocation_params, args=_values_attached(config.invocation_params.args)
+        )
         config.pluginmanager.register(Recorder(config, selection.shard), "torchconform-recorder")
+
+
+def _values_attached(arguments: Sequence[str]) -> tuple[str, ...]:
+    """xdist takes any argument that names an existing file for one that a remote worker must be sent."""
+    ours = {"--expect", "--report", *(f"--{name}" for name in FILTERS)}
+    attached: list[str] = []
+    for argument in arguments:
+        if attached and attached[-1] in ours:
+            attached[-1] += f"={argument}"
+        else:
+            attached.append(argument)
+    return tuple(attached)
 
 
 @pytest.hookimpl(optionalhook=True)

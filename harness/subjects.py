@@ -1,15 +1,18 @@
-"""What a subject is, and the built-in ones. Their packages are imported only when they are used."""
+"""What a subject is. Importing this does not import torch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from torchconform.reports.format.uses import USES
 
 if TYPE_CHECKING:
     import torch
+
+DEVICES = ("cpu", "cuda")
 
 
 def dequantize(tensor: Any) -> torch.Tensor:
@@ -29,9 +32,16 @@ class Subject:
             for a subclass that also quantizes activations.
         max_error: The largest relative error of Gaussian values that are built and read back.
         trainable: Whether it receives gradients. None finds out by trying.
-        package: The distribution that it needs. Its version goes into the report.
+        package: The distribution whose version goes into the report. None takes the one that defines the subclass.
         uses: What it promises to be good for. Only the general cases and those uses' cases then run, and a use
-            that is blocked fails the run. None promises nothing, and runs every case.
+            that is blocked fails the run. An empty list is for a subclass that is no weight. None runs every case.
+        devices: The devices that it works on. Its cells on another are `not_run`.
+        ranks: Above one, each case runs in that many processes, which share a process group.
+        join: For a subclass that takes no plain operand. Given one, and the subclass that it is about to meet,
+            it returns what to use in its place.
+        convert: What `from_model` was given.
+        is_layer: Judge the converted layer, and not its weight. That is found out, unless the weight has the dense
+            shape, reads back, and is still not what the layer computes with.
     """
 
     build: Callable[[torch.Tensor], torch.Tensor]
@@ -43,84 +53,58 @@ class Subject:
     trainable: bool | None = None
     package: str | None = None
     uses: Collection[str] | None = None
+    devices: Collection[str] = DEVICES
+    ranks: int = 1
+    join: Callable[[torch.Tensor, Any], torch.Tensor] | None = None
+    convert: Callable[[torch.nn.Module], object] | None = None
+    is_layer: bool = False
+
+    @classmethod
+    def from_model(cls, convert: Callable[[torch.nn.Module], object], **fields: Any) -> Subject:
+        """`convert` changes the nn.Linear layers of a model in place, or returns the converted model."""
+
+        def build(dense: torch.Tensor) -> torch.Tensor:
+            from torchconform.layers import converted_weight
+
+            return converted_weight(convert, dense)
+
+        return cls(build, convert=convert, **{"shapes": lambda shape: len(shape) == 2, **fields})
 
     def __post_init__(self) -> None:
-        if self.uses is not None and (isinstance(self.uses, str) or not self.uses or not set(self.uses) <= set(USES)):
-            raise ValueError(f"uses must be a list of names from {', '.join(USES)}, not {self.uses!r}")
+        for name, (is_right, wanted) in _FIELDS.items():
+            value = getattr(self, name)
+            if not (value is None and self.__dataclass_fields__[name].default is None) and not is_right(value):
+                raise ValueError(f"Subject's {name} must be {wanted}, not {value!r}")
+        if self.is_layer and not self.convert:
+            raise ValueError("Subject's is_layer goes with Subject.from_model")
 
 
-def clone(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone()
+def _list_of(is_item: Callable[[Any], bool], least: int = 1) -> Callable[[Any], bool]:
+    def check(value: Any) -> bool:
+        return (
+            isinstance(value, Collection)
+            and not isinstance(value, str)
+            and len(value) >= least
+            and all(map(is_item, value))
+        )
+
+    return check
 
 
-def reference_nf4(dense: torch.Tensor) -> torch.Tensor:
-    from torchconform.nf4 import to_nf4
-
-    return to_nf4(dense)
-
-
-def two_tensor(dense: torch.Tensor) -> torch.Tensor:
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    return TwoTensor(dense.clone(), dense.clone())
-
-
-def read_two_tensor(tensor: Any) -> torch.Tensor:
-    return tensor.a
-
-
-def torchao_nf4(dense: torch.Tensor) -> torch.Tensor:
-    from torchao.quantization.quantize_.workflows import to_nf4
-
-    # Its default blocks take only multiples of 16,384 values.
-    return to_nf4(dense) if dense.numel() % 16384 == 0 else to_nf4(dense, 16, 4)
-
-
-def read_torchao_nf4(tensor: Any) -> torch.Tensor:
-    return tensor.get_original_weight()
-
-
-def torchao_int8(dense: torch.Tensor) -> torch.Tensor:
-    from torchao.quantization import PerRow
-    from torchao.quantization.quantize_.workflows import Int8Tensor
-
-    return Int8Tensor.from_hp(dense, PerRow())
-
-
-def torchao_int8_dynamic(dense: torch.Tensor) -> torch.Tensor:
-    from torchao.quantization import PerRow
-    from torchao.quantization.quantize_.workflows import Int8Tensor, QuantizeTensorToInt8Kwargs
-
-    return Int8Tensor.from_hp(dense, PerRow(), act_quant_kwargs=QuantizeTensorToInt8Kwargs(PerRow()))
-
-
-def torchao_intx(dense: torch.Tensor) -> torch.Tensor:
-    import torch
-    from torchao.quantization.quantize_.workflows import IntxUnpackedToInt8Tensor
-
-    return IntxUnpackedToInt8Tensor.from_hp(dense, (1,) * (dense.dim() - 1) + (32,), torch.int4)  # type: ignore[attr-defined]
-
-
-def torchao_float8(dense: torch.Tensor) -> torch.Tensor:
-    from torchao.quantization.quantize_.workflows import Float8Tensor
-
-    return Float8Tensor.from_hp(dense)
-
-
-def quanto_int8(dense: torch.Tensor) -> torch.Tensor:
-    from optimum.quanto import AbsmaxOptimizer, qint8, quantize_weight
-
-    return quantize_weight(dense, qint8, 0, AbsmaxOptimizer()(dense, qint8, 0))
-
-
-BUILT_IN = {
-    "nf4": Subject(reference_nf4),
-    "dense": Subject(clone, read=clone, trainable=True),
-    "two-tensor": Subject(two_tensor, read=read_two_tensor, trainable=True),
-    "torchao-nf4": Subject(torchao_nf4, read=read_torchao_nf4, package="torchao"),
-    "torchao-int8": Subject(torchao_int8, package="torchao"),
-    "torchao-int8-dynamic": Subject(torchao_int8_dynamic, tolerance=0.02, package="torchao"),
-    "torchao-intx": Subject(torchao_intx, package="torchao"),
-    "torchao-float8": Subject(torchao_float8, package="torchao"),
-    "quanto-int8": Subject(quanto_int8, package="optimum-quanto"),
+# For each field, its check, and what the message asks for.
+_FIELDS: dict[str, tuple[Any, str]] = {
+    "build": (callable, "a function from a dense tensor to the subclass"),
+    "read": (callable, "a function such as lambda t: t.dequantize()"),
+    "dtypes": (_list_of(lambda item: hasattr(item, "is_floating_point")), "a list such as [torch.bfloat16]"),
+    "shapes": (callable, "a function such as lambda shape: len(shape) == 2"),
+    "tolerance": (lambda value: isinstance(value, Real) and 0 <= float(value) < 1, "a number from 0 to below 1"),
+    "max_error": (lambda value: isinstance(value, Real) and float(value) >= 0, "a number that is not negative"),
+    "trainable": (lambda value: isinstance(value, bool), "True, False or None"),
+    "package": (lambda value: isinstance(value, str), "the name of a distribution"),
+    "uses": (_list_of(lambda item: item in list(USES), least=0), f"a list of names from {', '.join(USES)}"),
+    "devices": (_list_of(lambda item: item in DEVICES), f"a list of names from {', '.join(DEVICES)}"),
+    "ranks": (lambda value: type(value) is int and 1 <= value <= 16, "a whole number from 1 to 16"),
+    "join": (callable, "a function of a plain operand and the subclass"),
+    "convert": (callable, "a function that converts a model"),
+    "is_layer": (lambda value: isinstance(value, bool), "True or False"),
 }

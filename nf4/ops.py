@@ -48,6 +48,8 @@ def _writes_to_nf4(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 @implements(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: Op, tensor: NF4Tensor, *args: Any, **kwargs: Any) -> Any:
     """Every view is the same storage under the geometry that a plain tensor would get."""
+    if not op.is_view and op is not aten._unsafe_view.default and _needs_a_gradient(tensor):
+        return op(dense(tensor), *args, **kwargs)  # Autograd takes the parts of an unsafe split for new tensors.
 
     def wrap(plain: Tensor) -> NF4Tensor:
         if plain.dtype != tensor.dtype or plain.is_neg():
@@ -104,7 +106,7 @@ def zeros_like(op: Op, tensor: NF4Tensor, **options: Any) -> Tensor:
     Activation offloading depends on that, and on `device` and `pin_memory` (pytorch/ao#881).
     """
     like = _layout_of_copy(tensor, options)
-    if not _stays_packed(tensor, like):
+    if not _stays_packed(tensor, like) or _needs_a_gradient(tensor):
         return _plain_zeros(tensor, like, options)
     return _zeros(tensor, like, tensor.piece.grid, options)
 

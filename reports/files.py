@@ -18,10 +18,11 @@ REGRESSIONS_FILE = "regressions.md"
 
 # How each file of a report begins, in every version so far. A file that begins otherwise is someone else's.
 _DIFF_OPENING = r"## .*\n\nFrom torch `"
+_NIGHTLY_OPENING = rf"# `.*`: .*\n\n({_DIFF_OPENING}|This is|The index may)"
 _OPENINGS = {
     RESULTS_FILE: r'\{\s*"format":\s*\d+,\s*"environment":\s*\{\s*("torch"|\})',
     PAGE_FILE: r'<!doctype html>\n(<.*>\n)*<link rel="icon" href="data:,">\n<title>[^<]* · torchconform</title>',
-    SUMMARY_FILE: rf"{_DIFF_OPENING}|# The nightly did not run\n\n```|# `.*`: .*\n\n({_DIFF_OPENING}|This is)",
+    SUMMARY_FILE: rf"{_DIFF_OPENING}|# The nightly did not run\n\n```|{_NIGHTLY_OPENING}",
     REGRESSIONS_FILE: _DIFF_OPENING,
 }
 

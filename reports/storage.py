@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,12 @@ MAX_BYTES = 2**30
 
 def results_file(path: Path) -> Path:
     return path / RESULTS_FILE if os.path.isdir(path) else path
+
+
+def run_name(path: Path) -> str:
+    """What the user calls a run: its folder or its file. A night of the history is known by its date."""
+    name = (path.parent if path.name == RESULTS_FILE else path).as_posix()
+    return "" if re.fullmatch(r"\d{8}T[\d.]+Z\.json", path.name) else name.removeprefix(f"{Path.cwd().as_posix()}/")
 
 
 def distinct_files(paths: Iterable[Path]) -> list[Path]:

@@ -1,5 +1,6 @@
 """Small pieces of wording, and making other people's text safe to show."""
 
+import os
 import re
 from collections.abc import Iterable
 
@@ -24,6 +25,14 @@ def one_line(text: str, limit: int = 300) -> str:
 
 def headline(text: str) -> str:
     return one_line(text.strip().partition("\n")[0])
+
+
+def short_location(file: str, line: object) -> str:
+    """A place in the code, without the part of the path that differs between machines."""
+    installed = file.partition(f"site-packages{os.sep}")[2]
+    if os.path.dirname(file) == os.getcwd():
+        return f"{os.path.basename(file)}:{line}"
+    return f"{installed or os.sep.join(file.split(os.sep)[-2:])}:{line}"
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 from torchconform.engine.engine import Engine
@@ -31,6 +33,12 @@ def write(path, text):
     return path
 
 
+def block(start, page="your-own-subclass.md"):
+    """The code in a guide that begins so."""
+    guide = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return re.search(rf"```\w*\n({re.escape(start)}.*?)```", guide, re.DOTALL)[1]
+
+
 def outcomes(folder):
     """By cell id, from a report or from the folder in which a run left the default one."""
     report = folder / "conformance-report"
@@ -49,7 +57,7 @@ class Judged:
         return self.engine.judge(*self.cases[cell_id])
 
     def script(self, result):
-        return self.engine.repro(self.cases[str(result.id)][1], result)
+        return self.engine.repro(self.cases[str(result.id)][1], result).script
 
 
 @contextlib.contextmanager

@@ -4,7 +4,9 @@ import pytest
 from driving import ONE_CELL, outcomes, python, torchconform
 from planted.faults import FAULTS, affine
 
+from torchconform.cli.main import main
 from torchconform.reports.storage import load_results
+from torchconform.session.ledger import Ledger
 
 BAD_SUBJECTS = """
 import torch
@@ -15,6 +17,8 @@ def raises(dense): raise ValueError("no\\nway")
 def plain(dense): return dense
 def nothing(dense): pass
 def unreadable(dense): return TwoTensor(dense, dense)
+def jagged(dense): return torch.nested.nested_tensor([dense, dense[:3]], layout=torch.jagged)
+def module(dense): return torch.nn.Linear(2, 2)
 def dies(dense): __import__("os").abort()
 """
 
@@ -42,6 +46,10 @@ def dies(dense): __import__("os").abort()
         ("--subject bad:plain -n 0", "returned a Tensor, not a tensor subclass"),
         ("--subject bad:nothing -n 0", "returned a NoneType"),
         ("--subject bad:unreadable -n 0", "dequantize() gave a TwoTensor"),
+        ("--subject bad:jagged", "a nested tensor has no dense twin"),
+        ("--subject bad:module", "give a function of a model to Subject.from_model"),
+        ("--exclude nonsense", "matches no case"),
+        ("--findings some", "not a number, or all"),
         ("--subject bad:dies -n 0", "SIGABRT"),
     ],
 )
@@ -151,10 +159,27 @@ def test_known_failures_from_accept_to_fix(tmp_path):
 def test_results_come_back_from_a_worker_that_has_no_file_of_ours(tmp_path):
     (tmp_path / "known.toml").write_text('[[known]]\ncells = "*/linear.bias/*"\noutcome = "wrong"\nreason = "stale"')
     plugin = ["-m", "pytest", "-p", "torchconform.plugin", "--pyargs", "torchconform.cases", *ONE_CELL]
-    remote = ["--case=linear.bias", "--expect=known.toml", "--dist=load", "--tx=popen//chdir=elsewhere"]
+    remote = ["--case=linear.bias", "--expect", "known.toml", "--dist=load", "--tx=popen//chdir=elsewhere"]
     assert "1 failed, 1 passed" in python(*plugin, *remote, cwd=tmp_path).stdout
     assert [cell.expected for cell in load_results(tmp_path / "conformance-report").cells] == [True, False]
     assert not list((tmp_path / "elsewhere").rglob("*.json"))
+
+
+def test_workers_with_different_versions_fail_the_run():
+    ledger = Ledger()
+    for version in ("0.2.0", "0.2.0", "0.3.0"):
+        ledger.describe_run({"torch": "2.13.0", "torchconform": version}, [])
+    assert ledger.results.problems == [
+        "The workers differ: the version of torchconform is 0.2.0 on one and 0.3.0 on another."
+    ]
+
+
+@pytest.mark.parametrize(("what", "name"), [("subjects", "dtensor-rows"), ("topics", "opinfo"), ("uses", "ddp")])
+def test_list_says_a_line_of_each(capsys, what, name):
+    assert main(["list", what]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert name in lines
+    assert all(text.endswith(".") for text in lines.values())
 
 
 def test_installing_loads_no_plugin_and_importing_loads_no_torch(tmp_path):

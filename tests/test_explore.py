@@ -41,6 +41,6 @@ def test_finds_and_shrinks_a_fault_of_two_steps_the_same_way_twice(tmp_path):
     )
     assert shortest.script.count("pool.assert_step") == 2
     (tmp_path / "repro.py").write_text(shortest.script)
-    assert "values differ" in python("-B", "repro.py", cwd=tmp_path).stderr
+    assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr
     TWO_STEPS.write(tmp_path, planted=False)
     assert python("-B", "repro.py", cwd=tmp_path).returncode == 0

@@ -1,6 +1,5 @@
 """The guide's example, with torchconform installed from a wheel and from a git URL, outside the checkout."""
 
-import re
 import shlex
 import shutil
 import subprocess
@@ -9,16 +8,12 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from driving import block
 from uv import find_uv_bin
 
 from torchconform.reports.storage import load_results
 
 ROOT = Path(__file__).parent.parent
-GUIDE = (ROOT / "docs" / "your-own-subclass.md").read_text()
-
-
-def block(start):
-    return re.search(rf"```\w*\n({re.escape(start)}.*?)```", GUIDE, re.DOTALL)[1]
 
 
 def call(*command, cwd):
@@ -65,8 +60,12 @@ def test_the_example_fails_as_the_guide_says(scripts, folder):
     cells = {str(cell.id): cell for cell in load_results(folder / "conformance-report").cells}
     assert {cell.case.partition(".")[0] for cell in cells.values() if cell.failed} == {"write"}
     shown = block("WRONG")
-    assert f"Found: {cells[shown.split()[1]].message}\n" in shown
-    assert "import mymodule" in call(scripts / "torchconform", "repro", shown.split()[1], cwd=folder).stdout
+    assert f"Cause: {cells[shown.split()[1]].title}\n" in shown
+    assert len({cell.cause for cell in cells.values() if cell.outcome == "wrong"}) == 1
+    assert "from mymodule import" in call(scripts / "torchconform", "repro", shown.split()[1], cwd=folder).stdout
+    fallback = "        return func(*tree_map_only("
+    (folder / "mymodule.py").write_text(block("# mymodule.py").replace(fallback, block("        if func._") + fallback))
+    assert call(scripts / "torchconform", *arguments, "--dtype=float32", cwd=folder).returncode == 0
 
 
 def test_the_guides_suite_runs_its_own_case_and_ours(scripts, folder):

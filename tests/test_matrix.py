@@ -10,6 +10,8 @@ from torchconform.reports.format.uses import USES
 from torchconform.reports.storage import load_results
 
 ROOT = Path(__file__).parent.parent
+# test_opinfo.py runs the sweep.
+OWN_CASES = ["--device=cpu", "--exclude=opinfo"]
 BELOW_DYNAMO = {"aot_eager", "inductor"}
 # The only cells that may be torch_limit, so that a broken case cannot hide there. docs/rules.md says why.
 PLAIN_LIMITS = {"pin_memory.inner_tensors": {"dynamo", *BELOW_DYNAMO}}
@@ -47,7 +49,7 @@ def unexplained(folder, limits, outcome, cases):
 # Compiling in the 16-bit dtypes too takes minutes more. `tox -e matrix` and the nightly do that.
 @pytest.mark.parametrize("part", [["--dtype=float32"], ["--dtype=bfloat16", "--dtype=float16", "--mode=eager"]])
 def test_the_reference_passes(tmp_path, part):
-    done = python("-m", "pytest", "-n", "auto", "cases/", *part, "--device=cpu", f"--report={tmp_path}", cwd=ROOT)
+    done = python("-m", "pytest", "-n", "auto", "cases/", *part, *OWN_CASES, f"--report={tmp_path}", cwd=ROOT)
     assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
     assert done.returncode == 0
     cells = load_results(tmp_path).cells
@@ -59,7 +61,7 @@ def test_the_reference_passes(tmp_path, part):
 
 def test_a_plain_tensor_passes(tmp_path):
     done = torchconform(
-        "run", "--subject=dense", "--device=cpu", "--mode=eager", "--mode=aot_eager", "--dtype=bfloat16", cwd=tmp_path
+        "run", "--subject=dense", *OWN_CASES, "--mode=eager", "--mode=aot_eager", "--dtype=bfloat16", cwd=tmp_path
     )
     assert unexplained(tmp_path / "conformance-report", PLAIN_LIMITS, "not_run", NOT_FOR_PLAIN) == []
     assert done.returncode == 0
@@ -68,7 +70,9 @@ def test_a_plain_tensor_passes(tmp_path):
 def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
     """Whatever a control fails, no subject can be blamed for."""
     write(tmp_path / "c.py", "from torchconform.trial.controls import CONTROLS\n_, plain, function = CONTROLS.values()")
-    torchconform("run", "--subject=c:plain", "--subject=c:function", "--mode=eager", "--dtype=float32", cwd=tmp_path)
+    torchconform(
+        "run", "--subject=c:plain", "--subject=c:function", *OWN_CASES, "--mode=eager", "--dtype=float32", cwd=tmp_path
+    )
     others = {
         (cell.case, cell.outcome)
         for cell in load_results(tmp_path / "conformance-report").cells
@@ -84,8 +88,8 @@ def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
     assert others - limits == without_hooks
 
 
-@pytest.mark.parametrize("subject", ["rowwise:make", "affine:make"])
+@pytest.mark.parametrize("subject", ["rowwise:make", "affine:make", "packed:make"])
 def test_a_small_sound_subclass_is_not_blamed(tmp_path, subject):
-    options = ["--device=cpu", "--mode=eager", "--dtype=float16", f"--report={tmp_path}"]
+    options = [*OWN_CASES, "--mode=eager", "--dtype=float16", f"--report={tmp_path}"]
     done = torchconform("run", f"--subject={subject}", *options, cwd=ROOT / "tests" / "planted")
     assert done.returncode == 0, done.stdout

@@ -39,17 +39,18 @@ def test_the_reference_is_right_or_refuses(tmp_path):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
-    quanto = cells("quanto-int8", "abs", "cos", "t", "squeeze", "nn.functional.embedding")
+    quanto = cells("quanto-int8", "abs", "cos", "t", "unsqueeze", "nn.functional.embedding")
     with judging(tmp_path_factory.mktemp("sweep"), cell=[*quanto, *cells("torchao-nf4", "mm", "cos")]) as judged:
         yield judged
 
 
 def test_ops_that_fail_through_one_fallback_share_a_cause(judge):
     results = [judge(cell) for cell in judge.cases if cell.startswith("quanto")]
-    assert all(result.outcome == "wrong" for result in results)
-    kinds = Counter(result.cause.partition(", at optimum/")[0] for result in results)
-    assert kinds == {"a write leaves wrong values": 2, "a write leaves a wrong shape": 2, "an op gives wrong values": 1}
-    assert any("max_norm=1.0" in result.message for result in results)
+    assert {(result.outcome, result.cause.partition(", at optimum/")[0]) for result in results} == {
+        ("wrong", "A call leaves its target unchanged")
+    }
+    calls = {result.title.split()[0] for result in results}
+    assert calls == {"aten.abs_", "aten.cos_", "aten.t_", "aten.unsqueeze_", "aten.embedding_renorm_"}
 
 
 def test_a_block_format_gets_samples_that_it_takes(judge):
@@ -73,3 +74,11 @@ def test_plain_tensors_do_not_excuse_a_backend(tmp_path):
     )
     with judging(tmp_path / "lib", cell=(ids := cells("dense", "sin", "tanh", mode="swaps"))) as judged:
         assert [(result.outcome, result.stage) for result in map(judged, ids)] == [("wrong", "swaps"), ("pass", "")]
+
+
+def test_a_sample_that_rounding_decides_blames_no_compiler_and_a_break_has_a_repro(tmp_path):
+    ids = cells("dense", "masked.prod", "narrow", mode="aot_eager") + cells("nf4", "norm", mode="inductor")
+    with judging(tmp_path, cell=ids) as judged:
+        overflows, breaks, long_sum = map(judged, ids)
+        assert (overflows.outcome, long_sum.outcome, breaks.check) == ("pass", "pass", "graph break")
+        assert judged.engine.repro(judged.cases[ids[1]][1], breaks).fails

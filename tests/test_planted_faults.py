@@ -29,7 +29,7 @@ def test_is_caught(judge, fault):
     result = judge(fault.cell)
     assert result.outcome in ("wrong", "error", "crash"), result.message
     assert fault.says
-    assert fault.says in f"{result.cause} {result.message}"
+    assert fault.says in f"{result.title} {result.cause} {result.message}"
 
 
 def test_every_topic_catches_a_fault():
@@ -68,16 +68,16 @@ def test_records_recompiles_beside_the_plain_count(judge):
 @pytest.mark.parametrize(
     ("name", "says"),
     [
-        ("keyword_bias", "values differ"),
-        ("changes_its_input", "an input after the call"),
-        ("gradient_without_scale", "the gradient"),
+        ("keyword_bias", "not close"),
+        ("changes_its_input", "not close"),
+        ("gradient_without_scale", "not close"),
         ("scale_not_pinned", "not pinned: scale"),
-        ("slice_keeps_first_scales", "values differ"),
+        ("slice_keeps_first_scales", "not equal"),
         ("graph_break", "dependent"),
         ("specializes_on_batch", "3 graphs"),
-        ("unflatten_drops_the_zero", "values differ"),
-        ("gathers_the_wrong_scales", "the output or the loss"),
-        ("collectives_are_lost", "after the collective"),
+        ("unflatten_drops_the_zero", "not close"),
+        ("gathers_the_wrong_scales", "not close"),
+        ("collectives_are_lost", "relative error"),
         ("copy_stays_packed_with_a_gradient", "tangent"),
         ("alpha_is_ignored", "not close"),
         ("diagonal_is_a_copy", "not close"),

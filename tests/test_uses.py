@@ -51,7 +51,7 @@ def test_a_blocked_use_fails_the_run_only_if_it_is_promised(tmp_path, promise, s
     assert ("the use ddp is promised, but aten.cat is refused" in done.stdout) == bool(promise)
     for command in re.findall(r"Repro: torchconform (.*)", done.stdout):
         printed = torchconform(*shlex.split(command), cwd=tmp_path)
-        assert (printed.stderr, "is promised" in printed.stdout) == ("", True)
+        assert (printed.stderr, "aten.cat is refused" in printed.stdout) == ("", True)
 
 
 def test_without_gradients_in_its_promise_no_case_passes_one(tmp_path):
@@ -59,7 +59,7 @@ def test_without_gradients_in_its_promise_no_case_passes_one(tmp_path):
     promise = [use for use in USES if use not in ("adapters", "training")]
     subject = f"Subject(planted_without_gradients.make, uses={promise})"
     write(tmp_path / "mine.py", f"import planted_without_gradients\nfrom torchconform import Subject\nit = {subject}")
-    done = torchconform("run", "--subject=mine:it", *EAGER, cwd=tmp_path)
+    done = torchconform("run", "--subject=mine:it", *EAGER, "--exclude=opinfo", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
     assert [use for use, (status, _) in statuses(tmp_path).items() if status == "works"] == promise
     # --use replaces that promise.
@@ -84,6 +84,7 @@ def test_a_promise_holds_only_in_the_dtypes_that_the_subject_takes(tmp_path):
     [
         (["--use=serving"], "unknown use 'serving'"),
         (["--use=inference", "--case=ddp"], "a use that is not promised"),
+        (["--use=training", "--exclude=training", "--mode=eager"], "--use training cannot be checked"),
         (["--use=training", "--mode=export"], "--use training cannot be checked"),
     ],
 )
@@ -109,7 +110,7 @@ def test_a_subject_may_round_its_inputs_at_random(tmp_path):
         assert [judged(cell).outcome for cell in judged.cases] == ["pass", "pass"]
 
 
-@pytest.mark.parametrize("uses", ["inference", [], ["serving"]])
+@pytest.mark.parametrize("uses", ["inference", ["serving"]])
 def test_a_subject_takes_a_list_of_known_uses(uses):
     with pytest.raises(ValueError, match="uses must be a list of names from inference"):
         Subject(abs, uses=uses)
@@ -148,4 +149,4 @@ def test_the_export_modes_run_the_cases_that_suit_them(tmp_path):
         dropped = judged("torchao-nf4/linear.keyword_bias/float32/cpu/export")
         assert (dropped.outcome, dropped.stage) == ("wrong", "eager")
         write(tmp_path / "repro.py", judged.script(dropped))
-    assert "values differ" in python("repro.py", cwd=tmp_path).stderr
+    assert "not close" in python("repro.py", cwd=tmp_path).stderr

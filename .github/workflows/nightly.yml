@@ -21,6 +21,8 @@ jobs:
     outputs:
       reported: ${{ steps.summary.outputs.reported }}
       regressed: ${{ steps.summary.outputs.regressed }}
+      # A second artifact of one name fails the deploy, so each attempt at this job has its own.
+      pages: github-pages-${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -35,10 +37,12 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
         # A fork's pull request can upload an artifact of the same name, so only this branch's own count.
+        # An earlier attempt at this very run does not, or tonight would be compared with itself.
         run: |
           run_id=$(gh api "repos/$GITHUB_REPOSITORY/actions/artifacts?name=conformance-history&per_page=100" --jq '
             [.artifacts[] | select((.expired | not)
               and .workflow_run.head_repository_id == .workflow_run.repository_id
+              and (.workflow_run.id | tostring) != env.GITHUB_RUN_ID
               and .workflow_run.head_branch == env.GITHUB_REF_NAME)]
             | max_by(.created_at) | .workflow_run.id // empty')
           if [ -n "$run_id" ]; then
@@ -48,7 +52,12 @@ jobs:
       - name: Test the newest PyTorch nightly
         env:
           TORCHCONFORM_NIGHTLY_INDEX: ${{ vars.TORCHCONFORM_NIGHTLY_INDEX }}
-        run: tox -e nightly
+          SUBJECTS: ${{ vars.PUBLISH_SCOREBOARD == 'true' && 'scoreboard' || '' }}
+        run: tox -e "nightly${SUBJECTS:+-$SUBJECTS}"
+
+      - name: Drop the nights that the history page no longer shows
+        if: ${{ !cancelled() && hashFiles('conformance-history/*.json') != '' }}
+        run: find conformance-history -name '*.json' | sort | head -n -365 | xargs -r rm
 
       - name: Keep the history
         # After a failed fetch, this would put an empty history in the place of the real one.
@@ -82,6 +91,7 @@ jobs:
         if: ${{ !cancelled() && steps.summary.outputs.reported && vars.PUBLISH_TO_PAGES == 'true' }}
         uses: actions/upload-pages-artifact@v4
         with:
+          name: github-pages-${{ github.run_attempt }}
           path: conformance-report
 
   # The jobs that can write run none of the code under test.
@@ -126,3 +136,5 @@ jobs:
     steps:
       - id: deploy
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: ${{ needs.matrix.outputs.pages }}

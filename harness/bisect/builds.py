@@ -10,25 +10,26 @@ from packaging.utils import canonicalize_name
 from torchconform.bisect.search import Answer, Judge, narrow_list
 from torchconform.builds.environment import Environment
 from torchconform.builds.index import Build
+from torchconform.builds.resolving import Held
 from torchconform.builds.store import environment_for
-from torchconform.subjects import BUILT_IN
+from torchconform.published import BUILT_IN
 
 
 class Builds:
     slow_to_prepare = False
     hint = ""
 
-    def __init__(self, good_to_bad: Sequence[Build], extras: Sequence[str]) -> None:
+    def __init__(self, good_to_bad: Sequence[Build], held: Held) -> None:
         self.good, self.bad = str(good_to_bad[0]), str(good_to_bad[-1])
         self._is_fix = good_to_bad[0].version > good_to_bad[-1].version
         self._builds = {str(build): build for build in sorted(good_to_bad, key=lambda build: build.version)}
-        self._extras = extras
+        self._held = held
 
     def describe(self, name: str) -> str:
         return name
 
     def prepare(self, name: str) -> AbstractContextManager[Environment]:
-        return environment_for(self._builds[name], self._extras)
+        return environment_for(self._builds[name], self._held)
 
     def narrow(self, judge: Judge) -> Answer:
         return narrow_list(list(self._builds), self._is_fix, judge)

@@ -29,6 +29,8 @@ class Observation:
     environment: dict[str, Any] = field(default_factory=dict)
     # The standalone repro, which is made at the bad end only.
     script: str = ""
+    # What was installed beside the candidate.
+    beside: dict[str, str] = field(default_factory=dict)
 
     @property
     def behaviour(self) -> tuple[str, str, int, int] | None:
@@ -89,7 +91,7 @@ def observe(environment: Environment, cell_id: CellId, options: Sequence[str]) -
         return Observation(obstacle=str(error))
     cell = next((cell for cell in results.cells if cell.id == cell_id), None)
     if cell and cell.outcome != "not_run" and not results.problems:
-        return Observation(cell, environment=results.environment)
+        return Observation(cell, environment=results.environment, beside=dict(environment.beside))
     why = results.problems[0] if results.problems else cell.message if cell else "there is no such cell"
     return Observation(obstacle=f"did not run the cell: {headline(why)}", environment=results.environment)
 

@@ -7,13 +7,16 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from torchconform.bisect.git import git
 from torchconform.bisect.search import Answer, Search
 from torchconform.builds.index import without_password
 from torchconform.reports.errors import UsageError
+from torchconform.reports.format.environment import changed_packages
 from torchconform.reports.format.results import CellId, CellResult
 from torchconform.reports.render.terminal import excerpt
-from torchconform.reports.text import markdown_block, markdown_code, plural
+from torchconform.reports.text import listing, markdown_block, markdown_code, plural
 
 PYTORCH_REPOSITORY = "https://github.com/pytorch/pytorch"
 
@@ -39,12 +42,23 @@ def summarize(search: Search, answer: Answer, notes: Sequence[str]) -> list[str]
     ]
 
 
-def conclusion(search: Search, answer: Answer) -> str:
+def moved_too(search: Search, answer: Answer, package: str) -> list[str]:
+    """The other packages that differ on the two sides of the change, because a build requires that."""
+    before, after = (search.seen[name] for name in (answer.before, answer.suspects[-1]))
+    installed = [
+        name for name in {**before.beside, **after.beside} if before.beside.get(name) != after.beside.get(name)
+    ]
+    imported = map(canonicalize_name, changed_packages(before.environment, after.environment))
+    return sorted({*installed, *imported} - {package})
+
+
+def conclusion(search: Search, answer: Answer, others: Sequence[str] = ()) -> str:
     names = [markdown_code(search.candidates.describe(name)) for name in answer.suspects]
     first = "First good" if answer.is_fix else "First bad"
+    also = f", with which {markdown_code(listing(others))} changed too, and may be the cause" if others else ""
     if len(names) == 1:
-        return f"{first}: {names[0]}"
-    return f"{first} is one of these {len(names)}, of which only the last could be judged: {', '.join(names)}"
+        return f"{first}: {names[0]}{also}"
+    return f"{first} is one of these {len(names)}, of which only the last could be judged: {', '.join(names)}{also}"
 
 
 def failure(cell: CellResult, environment: Mapping[str, object]) -> list[str]:

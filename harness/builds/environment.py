@@ -5,6 +5,8 @@ torch when another package is searched) is read from the running environment how
 so it is the same for all candidates. Nothing is ever installed into the running environment.
 """
 
+import importlib.metadata
+import importlib.util
 import json
 import os
 import shlex
@@ -40,6 +42,8 @@ class Unusable(Exception):
 class Environment:
     python: Path = Path(sys.executable)
     variables: Mapping[str, str] = field(default_factory=dict)
+    # What was installed beside the candidate, as requirements by name.
+    beside: Mapping[str, str] = field(default_factory=dict)
 
     def run(self, *arguments: str, timeout: float | None = None) -> subprocess.CompletedProcess[str]:
         return capture([self.python, *arguments], env={**os.environ, **self.variables}, timeout=timeout)
@@ -53,7 +57,7 @@ class Layer:
 
     def create(self, search_first: Sequence[Path] = ()) -> None:
         """Imports look in the layer, then in `search_first`, then in the running environment."""
-        _uv("venv", "--no-project", "--python", sys.executable, str(self.folder), what="could not be set up")
+        run_uv("venv", "--no-project", "--python", sys.executable, str(self.folder), what="could not be set up")
         # addsitedir also reads the .pth files there, which is how editable installs are found.
         self.at_startup(
             "underneath",
@@ -61,29 +65,33 @@ class Layer:
             f"import site; list(map(site.addsitedir, {running_site_packages()!a}))",
         )
         # Without these, a `pip install` in a build command would find the pip of the running environment.
+        # One that uv has made has no pip at all.
+        pip = [str(self.python), "-m", "pip"] if importlib.util.find_spec("pip") else [find_uv_bin(), "pip"]
         for name in ("pip", "pip3"):
             script = self.python.with_name(name)
-            script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(self.python))} -m pip "$@"\n', "utf-8")
+            script.write_text(f'#!/bin/sh\nexec {shlex.join(pip)} "$@"\n', "utf-8")
             script.chmod(0o755)
 
-    def install(self, requirements: Sequence[str], index: str | None = None, own_torch: bool = False) -> None:
+    def install(
+        self, requirements: Sequence[str], index: str | None = None, own_torch: bool = False, is_resolved: bool = False
+    ) -> None:
         # torchconform is on no index, so a package there of that name would be a stranger's.
         excluded = self.folder / "excluded.txt"
         excluded.write_text("torchconform\n" if own_torch else "torchconform\ntorch\n")
         # uv splits a plain path at its spaces.
-        options = ["--python", str(self.python), "--excludes", excluded.as_uri()]
+        options = ["--python", str(self.python), "--excludes", excluded.as_uri(), *["--no-deps"] * is_resolved]
         if sys.dont_write_bytecode:
             # Every run would otherwise compile all of torch's Python again.
             options.append("--compile-bytecode")
-        _uv(
+        run_uv(
             "pip",
             "install",
             *options,
-            *(["--index", index] if index else []),
+            *index_options(index),
             *requirements,
             what="did not install",
         )
-        if own_torch and not (self.site_packages / "triton").exists():
+        if own_torch and not (self.site_packages / "triton").exists() and not _needs_triton(self.site_packages):
             # torch imports any Triton that it finds, and the one underneath was made for another torch.
             self.at_startup("without_triton", "import sys; sys.modules['triton'] = None")
 
@@ -112,6 +120,11 @@ class Layer:
         }
 
 
+def index_options(index: str | None) -> list[str]:
+    """The given index comes first. By default uv would look no further for a version that it does not have."""
+    return ["--index", index, "--index-strategy=unsafe-first-match"] if index else []
+
+
 def running_site_packages() -> list[str]:
     return [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
 
@@ -130,12 +143,18 @@ def capture(
     )
 
 
+def _needs_triton(site_packages: Path) -> bool:
+    """If it does and has none of its own, the one underneath was found to be the right one."""
+    torches = importlib.metadata.distributions(name="torch", path=[str(site_packages)])
+    return any(requirement.startswith("triton") for torch in torches for requirement in torch.requires or ())
+
+
 def last_line(process: subprocess.CompletedProcess[str]) -> str:
     lines = (process.stderr.strip() or process.stdout or "").strip().splitlines()
     return one_line(lines[-1].removeprefix("torchconform: ")) if lines else f"exit status {process.returncode}"
 
 
-def _uv(*arguments: str, what: str) -> None:
+def run_uv(*arguments: str, what: str) -> None:
     process = capture([find_uv_bin(), "--quiet", "--color", "never", *arguments])
     if process.returncode:
         raise Unusable(f"{what}: {one_line(without_password(process.stderr), 500)}")

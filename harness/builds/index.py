@@ -136,12 +136,11 @@ def _find_day(builds: list[Build], day: date, is_older_end: bool) -> Build:
     days = sorted({build.day for build in builds if build.day})
     if not days:
         raise UsageError(f"the index lists no dated nightly of {builds[0].package}")
-    if is_older_end:
-        chosen = max((known for known in days if known <= day), default=days[0])
-    else:
-        chosen = min((known for known in days if known >= day), default=days[-1])
-    if (day < days[0] and not is_older_end) or (day > days[-1] and is_older_end):
-        raise UsageError(f"the index has nightlies from {days[0]} to {days[-1]} only")
+    if not days[0] <= day <= days[-1]:
+        raise UsageError(f"the index has nightlies from {days[0]} to {days[-1]} only, and so none for {day}")
+    chosen = (
+        max(known for known in days if known <= day) if is_older_end else min(known for known in days if known >= day)
+    )
     on_that_day = [build for build in reversed(builds) if build.day == chosen]
     return max(on_that_day, key=lambda build: build.version.local == "cpu")
 

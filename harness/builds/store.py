@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from filelock import FileLock, ReadWriteLock, Timeout
 from torchconform import cache
 from torchconform.builds.environment import Environment, Layer, running_site_packages
 from torchconform.builds.index import Build
+from torchconform.builds.resolving import Held, Pins
 from torchconform.reports.errors import UsageError
 
 LIMIT_VARIABLE = "TORCHCONFORM_ENVIRONMENTS_GB"
@@ -21,21 +22,22 @@ _COMPLETE = "complete"
 
 
 @contextmanager
-def environment_for(build: Build, extras: Sequence[str]) -> Iterator[Environment]:
+def environment_for(build: Build, held: Held) -> Iterator[Environment]:
     """Make or reuse the build's environment. No other run removes it while it is in use."""
     limit = _limit_in_bytes()
-    key = _digest(build.origin, sorted(extras), sys.version, running_site_packages())
+    pins = held.resolve(build)
+    key = _digest(build.origin, sorted(pins.values()), sys.version, running_site_packages())
     layer = Layer(_folder("environments") / f"{build.package}-{build.version}-{key}")
     with _use_lock(layer.folder) as in_use, in_use.read_lock():
         with FileLock(layer.folder.with_name(f".{layer.folder.name}.install.lock")):
             cache.claim(layer.folder)
             if not (layer.folder / _COMPLETE).exists():
-                _install(layer, build, extras)
+                _install(layer, build, pins)
         _shrink_to(limit)
         layer.check_version(build.package, str(build.version))
         # Kernels compiled against a build of torch count towards the limit, and go with it.
         kernels = {"TORCHCONFORM_CACHE": str(layer.folder / "cache")} if build.package == "torch" else {}
-        yield Environment(layer.python, kernels)
+        yield Environment(layer.python, kernels, {name: pin for name, pin in pins.items() if name != build.package})
 
 
 @contextmanager
@@ -62,12 +64,12 @@ def clear() -> int:
     return sum(size for folder, size in sizes.items() if _remove_if_unused(folder))
 
 
-def _install(layer: Layer, build: Build, extras: Sequence[str]) -> None:
+def _install(layer: Layer, build: Build, pins: Pins) -> None:
     cache.remove(layer.folder)
     cache.claim(layer.folder)
     try:
         layer.create()
-        layer.install([f"{build.package}=={build.version}", *extras], build.index, build.package == "torch")
+        layer.install(list(pins.values()), build.index, build.package == "torch", is_resolved=True)
         layer.check_version(build.package, str(build.version))
     except BaseException:
         cache.remove(layer.folder)

@@ -12,6 +12,7 @@ from torchconform.bisect.search import Answer, Candidates, Search, progress
 from torchconform.bisect.stages import find_stage
 from torchconform.builds import index, store
 from torchconform.builds.environment import Environment
+from torchconform.builds.resolving import Held
 from torchconform.plan.options import DEFAULT_TIMEOUT, add_promise, all_case_files
 from torchconform.plan.selection import Selection
 from torchconform.reports.errors import UsageError
@@ -123,7 +124,8 @@ def _search(cell: CellId, arguments: argparse.Namespace) -> int:
             script = repro_script(Environment(), cell, cell_options(arguments))
         else:
             search, answer, notes = (_search_commits if arguments.git else _search_builds)(cell, arguments, folder)
-            blocks, conclusion = summary.summarize(search, answer, notes), summary.conclusion(search, answer)
+            others = [] if arguments.git else summary.moved_too(search, answer, arguments.package or "torch")
+            blocks, conclusion = summary.summarize(search, answer, notes), summary.conclusion(search, answer, others)
             script, status = search.seen[search.candidates.bad].script, int(len(answer.suspects) > 1)
         progress("\n")
         print("\n\n".join([*blocks, *summary.repro(cell, script, case_options(arguments), command), conclusion]))
@@ -136,7 +138,7 @@ def _search_builds(cell: CellId, arguments: argparse.Namespace, folder: Path) ->
     url = index.choose_index(arguments.index_url, nightly)
     builds = index.candidates(index.list_builds(package, url), arguments.good, arguments.bad, nightly)
     extras = with_missing_packages(arguments.extras, [cell.subject], package)
-    search, answer = _run(Builds(builds, extras), cell, arguments, folder)
+    search, answer = _run(Builds(builds, Held(extras, folder / "held.txt")), cell, arguments, folder)
     if not (nightly and package == "torch"):
         return search, answer, []
     before, after = (

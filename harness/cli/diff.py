@@ -4,7 +4,7 @@ from pathlib import Path
 from torchconform.reports.analysis.diff import compare
 from torchconform.reports.render.diff_page import write_diff
 from torchconform.reports.render.diff_text import to_text
-from torchconform.reports.storage import load_results
+from torchconform.reports.storage import load_results, run_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     diff = compare(load_results(arguments.old), load_results(arguments.new))
+    diff.names = run_name(arguments.old), run_name(arguments.new)
     page = write_diff(diff, arguments.report) if arguments.report else None
     print(to_text(diff))
     if page:

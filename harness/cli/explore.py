@@ -57,7 +57,11 @@ def main(arguments: argparse.Namespace) -> int:
         pairs = itertools.product(selection.subjects, selection.modes)
         searches = [Exploration(engine, subject, mode, arguments.device, arguments.seed) for subject, mode in pairs]
         for search in searches:
-            if obstacle := engine.setup.obstacle(search.cell):
+            is_layer = engine.offer().subjects[search.cell.subject].is_layer
+            if (
+                obstacle := engine.setup.obstacle(search.cell)
+                or "programs need a weight, and it is a whole layer" * is_layer
+            ):
                 raise UsageError(f"cannot explore {search.cell.subject}: {obstacle}")
         try:
             for search in searches:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from torchconform.reports.analysis.history import collect
 from torchconform.reports.render.history_page import write_history
-from torchconform.reports.storage import distinct_files, load_results
+from torchconform.reports.storage import distinct_files, load_results, run_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    history = collect(map(load_results, distinct_files(arguments.results)))
+    files = distinct_files(arguments.results)
+    history = collect(map(load_results, files), list(map(run_name, files)))
     page = write_history(history, arguments.report)
     print(f"{history.verdict}.\nReport: {page}")
     return 0

@@ -12,8 +12,9 @@ from torchconform.session.signals import Terminated, sigterm_interrupts
 
 COMMANDS = {
     "run": "run the matrix and write a report",
-    "list": "print the ids of the selected cells",
+    "list": "print the ids of the selected cells, or the subjects, topics or uses",
     "repro": "print a standalone script for one cell",
+    "debug": "run one cell in this process, where print, breakpoint() and pdb work",
     "explore": "search for faults with generated programs",
     "report": "render results, merging the shards of one run",
     "diff": "compare two runs",

@@ -6,6 +6,7 @@ from torchconform.engine.engine import Engine
 from torchconform.plan.options import Isolation, add_own_cases, add_promise, add_timeout, all_case_files
 from torchconform.plan.planning import Plan
 from torchconform.plan.selection import Selection
+from torchconform.reports.analysis.command_lines import command_line
 from torchconform.reports.errors import UsageError
 
 
@@ -24,7 +25,11 @@ def main(arguments: argparse.Namespace) -> int:
         result = engine.judge(cell, case)
         if result.outcome == "not_run":
             raise UsageError(f"{cell} cannot run here: {result.message}")
-        print(engine.repro(case, result).rstrip())
+        script, fails = engine.repro(case, result)
+    print(script.rstrip())
     if not result.failed:
         print(f"torchconform: here this cell is {result.outcome}, and does not fail", file=sys.stderr)
+    elif not fails:
+        advice = f"`{command_line('debug', result)}` runs the cell itself"
+        print(f"torchconform: this script was run, and does not fail as the cell does: {advice}", file=sys.stderr)
     return 0

@@ -1,5 +1,6 @@
 """The engine runs the trials that a verdict asks for. Any number of threads may use it at once."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -8,22 +9,25 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torchconform.cache import cache_folder
 from torchconform.engine.launcher import Launcher
-from torchconform.engine.messages import TrialRequest
+from torchconform.engine.messages import ReproRequest, TrialRequest
 from torchconform.engine.once import Once
 from torchconform.engine.pool import Pool
+from torchconform.engine.repros import Repro, shortest_that_fails
 from torchconform.engine.setup import Setup
 from torchconform.plan.catalog import Case, is_built_in
 from torchconform.plan.modes import runs_in
 from torchconform.plan.options import Isolation
-from torchconform.plan.selection import DEVICES, Offer, Selection
+from torchconform.plan.selection import Offer, Selection, SubjectFacts
 from torchconform.reports.errors import UsageError
-from torchconform.reports.format.results import FAILURES, CellId, CellResult
+from torchconform.reports.format.results import FAILURES, NEEDS_A_WEIGHT, CellId, CellResult
+from torchconform.subjects import DEVICES
 from torchconform.verdict.compiling import COMPILER_CHECKS, graph_budget
 from torchconform.verdict.judge import Verdict, judge
 from torchconform.verdict.promises import held_to
@@ -45,9 +49,10 @@ class Engine:
         isolation: Isolation,
         will_judge: bool = True,
         tell: Callable[[str], None] = _to_stderr,
+        launcher: Launcher | None = None,
     ) -> None:
         self.selection, self._isolation, self._will_judge = selection, isolation, will_judge
-        self._launcher = Launcher(isolation.timeout, isolation.spawn, tell)
+        self._launcher = launcher or Launcher(isolation, tell)
         self._pools = {device: Pool(self._launcher, device) for device in DEVICES}
         self._once = Once()
         # Cells share trials: those of the earlier modes, and the controls', which are the same for every subject.
@@ -58,6 +63,18 @@ class Engine:
 
     def close(self) -> None:
         self._launcher.close()
+
+    def next_pass(self) -> tuple["Engine", list[Path]]:
+        """End this engine. Its successor imports the user's code afresh, and the files returned not again."""
+        with contextlib.suppress(UsageError):
+            self._launcher.expect_many_forks(None)
+            for subject, facts in self.setup.offer.subjects.items():
+                self._launcher.keep_libraries(subject, facts.libraries)
+        launcher = self._launcher.successor()
+        return Engine(self.selection, self._isolation, launcher=launcher), launcher.library_files
+
+    def forget_libraries(self) -> None:
+        self._launcher.forget_libraries()
 
     def new_path(self) -> Path:
         """A name for a file or a folder that is removed when the engine closes."""
@@ -91,32 +108,44 @@ class Engine:
         """Raises `Abandoned` if `asker` is closed first."""
         if obstacle := self.setup.obstacle(cell, case.settings):
             result = CellResult(*cell, "not_run", message=obstacle, rule=case.rule)
+        elif misfit := self.setup.offer.subjects[cell.subject].misfit(case, cell.mode):
+            result = CellResult(*cell, "not_run", message=misfit, rule=case.rule, check=NEEDS_A_WEIGHT)
         else:
             result = self._run_cell(cell, case, asker)
+        result.options = [f"--use={use}" for use in self.selection.uses]
+        if not is_built_in(case.path):
+            result.options.append(f"--cases={self._launcher.as_typed(case.path)}")
         if not (case.settings.essential and is_built_in(case.path)):
             return result
         offer = self.setup.offer
         promise = self.selection.promise(cell.subject, offer)
         # A use's essential cases are all in one file.
-        wanted = {c for c in self.cases(case.path) if c.settings.essential and c.is_wanted_under(promise)} | {case}
+        wanted = {
+            c
+            for c in self.cases(case.path)
+            if c.settings.essential and self.selection.is_wanted(c, cell.subject, offer)
+        } | {case}
         result.essential_to = case.settings.uses[0]
         result.essential_cases = sum(runs_in(each, cell.mode) for each in wanted)
-        return held_to(promise, offer.dtypes.get(cell.subject, []), case, result)
+        return held_to(promise, offer.subjects[cell.subject].dtypes, case, result)
 
-    def repro(self, case: Case, result: CellResult) -> str:
+    def repro(self, case: Case, result: CellResult) -> Repro:
         """A standalone script for a cell that has been judged."""
         cell, budget = result.id, 0
-        if (verdict := self._verdict(cell, case, None)).torch_script:
-            return verdict.torch_script
-        if case.settings.own_twin and not verdict.sample:
-            raise UsageError(f"no sample of {cell} fails or is refused, so there is no call to show")
-        if result.check in COMPILER_CHECKS and cell.mode != "eager":
-            budget = self._with_trials(cell, case, None, functools.partial(graph_budget, cell.mode, case.settings))
-        with self._launcher.throwaway(cell.subject, cell.device) as process:
-            worker = self._launcher.ask_user_code(process, "writing the script")
-            if verdict.sample:
-                return worker.repro_of_sample(result, self.setup.environment, verdict.sample)
-            return worker.repro(case, result, self.setup.environment, budget, self._isolation.timeout)
+        _, torch_script, problem = self._verdict(cell, case, None)
+        if torch_script:
+            return Repro(torch_script, fails=True)
+        if problem and problem.check == "graph break":
+            problem = replace(problem, sample=self._trial(cell, case, TrialKey(cell.mode), None).events.sample)
+        if case.settings.own_twin and not (problem and problem.sample):
+            raise UsageError(f"no single sample of {cell} fails or is refused, so there is no call to show")
+        if problem and problem.check in COMPILER_CHECKS and cell.mode != "eager":
+            trial = self._trial(cell, case, TrialKey(cell.mode), None)
+            allowed = functools.partial(graph_budget, cell.mode, case.settings)
+            budget = trial.first_graphs if problem.round else self._with_trials(cell, case, None, allowed)
+        facts, environment = self.setup.offer.subjects[cell.subject], self.setup.environment
+        request = ReproRequest(case, result, problem, facts, environment, budget, self._isolation.timeout)
+        return shortest_that_fails(self._launcher, request)
 
     def run_trial(
         self, cell: CellId, case: Case, key: TrialKey, alone: bool, asker: Connection | None = None, **request: Any
@@ -127,10 +156,14 @@ class Engine:
         self.setup.wait_for_mode(key.mode, cell.device)
         subject, folder = None if key.control else cell.subject, self.new_path()
         alone = alone or self._isolation.alone
+        if alone and cell.device == "cpu":
+            self._launcher.expect_many_forks(subject)
         request["promise"] = self.selection.promise(cell.subject, self.setup.offer)
+        facts = self.setup.offer.subjects[subject] if subject else SubjectFacts()
+        request["is_layer"] = facts.is_layer
         if key.mode == "inductor" and not alone and is_built_in(case.path):
             request["generated_code"] = self._once(("generated code", subject), self.new_path)
-        with self._pools[cell.device].team(subject, case, key.mode, alone) as team:
+        with self._pools[cell.device].team(subject, case, key.mode, alone, facts.ranks) as team:
             trial = team.run(
                 TrialRequest(case, cell.dtype, key, folder, alone, **request), self._isolation.timeout, asker
             )
@@ -154,7 +187,10 @@ class Engine:
             }
         self._judged.add((cell, case))
         result = self._verdict(cell, case, asker).result
-        if cell.mode != "eager" and (settings := self.setup.settings.get(cell.subject)):
+        if self._isolation.coverage and result.outcome not in ("not_run", "crash", "timeout"):
+            # In a trial of its own, since Dynamo would compile the tracer's functions and so change the verdict.
+            self.run_trial(cell, case, TrialKey(cell.mode, None, Purpose.MEASURE_COVERAGE), False, asker)
+        if cell.mode != "eager" and (settings := self.setup.offer.subjects[cell.subject].settings):
             result.note = "; ".join(filter(None, [result.note, f"{cell.subject} sets {', '.join(settings)}"]))
         result.seconds = round(time.perf_counter() - started, 3)
         return result
@@ -211,6 +247,6 @@ def _record_key(cell: CellId, case: Case, key: TrialKey) -> tuple[Any, ...]:
 def _needs_confirming(trial: Trial, key: TrialKey) -> bool:
     # These purposes run only to look at a problem that is already confirmed.
     expected = {Purpose.WATCH_REFUSAL: ("refusal",), Purpose.RECORD_VALUES: ("assertion", "values of")}
-    return any(
-        not problem.check.startswith(("ruled out", *expected.get(key.purpose, ()))) for problem in trial.problems
-    )
+    # And these follow from the subject's fields alone.
+    certain = ("ruled out", NEEDS_A_WEIGHT, *expected.get(key.purpose, ()))
+    return any(not problem.check.startswith(certain) for problem in trial.problems)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchconform.plan.catalog import Case
-from torchconform.verdict.records import ROUNDS, Trial, TrialKey
+from torchconform.plan.selection import SubjectFacts
+from torchconform.reports.format.results import CellResult
+from torchconform.verdict.records import ROUNDS, Problem, Trial, TrialKey
 
 
 @dataclass(frozen=True)
@@ -14,18 +16,8 @@ class Machine:
     environment: dict[str, str]
     gpus: int
     has_distributed: bool
-
-
-@dataclass(frozen=True)
-class SubjectFacts:
-    # Those that it can be built in.
-    dtypes: list[str]
-    # The uses that its `Subject` promises.
-    promise: tuple[str, ...]
-    # Its distribution, if it names one.
-    package: str | None
-    # The compiler's settings that its module changes, each as `name = value`.
-    settings: list[str]
+    # It changes when another torch is installed.
+    version_file: Path
 
 
 @dataclass(frozen=True)
@@ -40,9 +32,23 @@ class TrialRequest:
     # The record of the trial that `key.follows` names.
     earlier: Trial | None = None
     rounds: int = ROUNDS
-    # The uses that the cell's subject promises.
+    # The uses that the cell's subject promises, and whether that is a whole layer.
     promise: tuple[str, ...] = ()
+    is_layer: bool = False
     # Where the trials of a batch share the code that Inductor generates. None for one that runs alone.
     generated_code: Path | None = None
     # Called in the worker just before the trial.
     before: Callable[[], object] | None = None
+
+
+@dataclass(frozen=True)
+class ReproRequest:
+    case: Case
+    result: CellResult
+    # The one that decided the result. None for a pass.
+    problem: Problem | None
+    facts: SubjectFacts
+    environment: dict[str, str]
+    # For a graph break or a recompile, the graphs that are allowed.
+    budget: int
+    timeout: float

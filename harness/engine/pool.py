@@ -3,13 +3,11 @@
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from torchconform.engine.launcher import Launcher
-from torchconform.engine.process import Process
 from torchconform.engine.team import Team
 from torchconform.plan.catalog import Case, is_built_in
 
@@ -42,12 +40,14 @@ class Pool:
         self._changed = threading.Condition()
 
     @contextmanager
-    def team(self, subject: str | None, case: Case, mode: str, alone: bool) -> Iterator[Team]:
+    def team(self, subject: str | None, case: Case, mode: str, alone: bool, subjects_ranks: int = 1) -> Iterator[Team]:
         """With `alone`, a team that has run nothing, and will run nothing else."""
-        kind = Kind(subject, case.settings.ranks, None if is_built_in(case.path) else case.path.parent)
+        kind = Kind(
+            subject, max(case.settings.ranks, subjects_ranks), None if is_built_in(case.path) else case.path.parent
+        )
         team, keep = self._take(None if alone else kind), False
         try:
-            team = team or self._new_team(kind, mode)
+            team = team or Team.start(self._launcher, subject, self._device, kind.ranks, mode)
             for process in team.processes:
                 self._launcher.warm_up(process, mode)
                 self._launcher.load_cases(process, case.path)
@@ -55,7 +55,7 @@ class Pool:
             keep = team.reusable and not alone
         finally:
             if team and not keep:
-                team.stop()
+                team.close()
             with self._changed:
                 if team and keep:
                     self._idle.append((kind, team))
@@ -74,22 +74,5 @@ class Pool:
                 self._room -= 1
                 return None
             _, unused_longest = self._idle.pop(0)
-        unused_longest.stop()
+        unused_longest.close()
         return None
-
-    def _new_team(self, kind: Kind, mode: str) -> Team:
-        store, team = self._launcher.new_path(), Team([])
-
-        def join(rank: int, process: Process) -> None:
-            self._launcher.ask_user_code(process, "joining the ranks").join_ranks(rank, kind.ranks, store)
-
-        try:
-            for _ in range(kind.ranks):
-                team.processes.append(self._launcher.new_process(kind.subject, self._device, mode))
-            if kind.ranks > 1:
-                with ThreadPoolExecutor(kind.ranks) as threads:
-                    list(threads.map(join, range(kind.ranks), team.processes))
-        except BaseException:
-            team.stop()
-            raise
-        return team

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torchconform.engine.proxy import Proxy
 from torchconform.reports.errors import UsageError
-from torchconform.reports.text import one_line
+from torchconform.reports.text import one_line, short_location
 
 if TYPE_CHECKING:
     from torchconform.worker.calls import Worker
@@ -29,8 +29,8 @@ _PATIENCE_SECONDS = 15
 _FORK_SECONDS = 60
 
 # Whatever its value, even an empty one, this would overrule worker/shortcuts.py.
-_REMOVED_VARIABLE = "TORCHINDUCTOR_FX_GRAPH_CACHE"
-_VARIABLES = {
+REMOVED_VARIABLE = "TORCHINDUCTOR_FX_GRAPH_CACHE"
+VARIABLES = {
     # These caches are not keyed by a subclass's source, and would go on running its old code. The first is not
     # forced off, so that worker/shortcuts.py can use it within one run.
     "TORCHINDUCTOR_FX_GRAPH_CACHE_DEFAULT": "0",
@@ -90,7 +90,7 @@ class Process:
             child = subprocess.Popen(
                 [sys.executable, "-c", program, str(theirs.fileno()), device, *path],
                 cwd=cwd,
-                env={name: value for name, value in variables.items() if name != _REMOVED_VARIABLE} | _VARIABLES,
+                env={name: value for name, value in variables.items() if name != REMOVED_VARIABLE} | VARIABLES,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -129,7 +129,9 @@ class Process:
                 try:
                     return self.receive(seconds, already_waited=min(_PATIENCE_SECONDS, seconds - 1))
                 except Died as died:
-                    raise UsageError(f"{doing} failed: {died}{_whereabouts(died.output)}") from died
+                    raise UsageError(
+                        f"{doing} failed: {died}{whereabouts(died.output) or _last_line(died.output)}"
+                    ) from died
 
         return cast("Worker", Proxy(call))
 
@@ -192,11 +194,16 @@ class Process:
         return self.status
 
 
-def _whereabouts(output: str) -> str:
-    """The innermost line that is not Python's own, or else the last thing that the process printed."""
+def whereabouts(output: str) -> str:
+    """The innermost line of a dead process's stack that is neither Python's nor PyTorch's, as ", at FILE:LINE"."""
     stack = output.rpartition("Current thread")[2] if "most recent call first" in output else ""
+    places = re.findall(r'File "([^<].*)", line (\d+)', stack)
     library = os.path.dirname(os.__file__)
-    for file, line in re.findall(r'File "([^<].*)", line (\d+)', stack):
-        if "site-packages" in file or not file.startswith(library):
-            return f", at {file}:{line}"
-    return f": {one_line(output.strip().rpartition(chr(10))[2])}" if output.strip() else ""
+    outside_python = [(file, line) for file, line in places if "site-packages" in file or not file.startswith(library)]
+    passing_on = (f"{os.sep}torch{os.sep}", os.fspath(Path(__file__).parent.with_name("trial")))
+    ordered = sorted(outside_python, key=lambda place: any(folder in place[0] for folder in passing_on))
+    return f", at {short_location(*ordered[0])}" if ordered else ""
+
+
+def _last_line(output: str) -> str:
+    return f": {one_line(output.strip().splitlines()[-1])}" if output.strip() else ""

@@ -1,5 +1,6 @@
 """Finding out what works before any cell is judged: the devices, the modes and the subjects."""
 
+import contextlib
 import functools
 import importlib.metadata
 import itertools
@@ -8,16 +9,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from torchconform.engine.launcher import Launcher
-from torchconform.engine.messages import SubjectFacts
 from torchconform.engine.once import Once
 from torchconform.engine.pool import TEAMS_PER_GPU, cores
 from torchconform.engine.process import Process
+from torchconform.engine.team import Team
 from torchconform.plan.catalog import BUILT_IN_FOLDER, Settings, case_files
 from torchconform.plan.modes import OTHER_MODES, abilities
 from torchconform.plan.selection import Offer, Selection
+from torchconform.published import BUILT_IN
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import STAGES, CellId
-from torchconform.subjects import BUILT_IN
 
 T = TypeVar("T")
 
@@ -45,7 +46,6 @@ class Setup:
         # A mode that the root does not know may be a backend that a subject's module registers.
         self._own_modes: dict[str, set[str]] = {mode: set() for mode in modes if not root.knows_mode(mode)}
         self._obstacles: dict[tuple[str, str], str] = {}
-        self.settings: dict[str, list[str]] = {}
         self._has_header = False
         if will_judge:
             self._prepare_root([mode for mode in modes if mode not in self._own_modes], devices)
@@ -65,10 +65,8 @@ class Setup:
         """Why the cell cannot run here, if it cannot."""
         if cell.device not in self.offer.devices:
             return f"there is no {cell.device} device"
-        if cell.device == "cuda" and self._machine.gpus < settings.ranks:
-            return f"it needs {settings.ranks} GPUs"
-        if settings.ranks > 1 and not self._machine.has_distributed:
-            return "this PyTorch was built without torch.distributed"
+        if lack := self._lack_for(settings.ranks, cell.device):
+            return lack
         needed = settings.needs if settings.needs and not installed_version(settings.needs) else ""
         if package := _missing_compiler(cell.mode) or _missing_package(cell.subject) or needed:
             return f"{package} is not installed"
@@ -108,14 +106,16 @@ class Setup:
         if cold:
             builder = launcher.new_process(None, "cpu")
             _in_background(lambda: self._once("header", lambda: self._build_header(builder)))
-        canary = launcher.new_process(None, "cpu") if launcher.can_fork(launcher.root) else launcher.root
-        seeing = _in_background(lambda: launcher.ask_torch(canary, "running the canary").canary())
+        forks = launcher.unseen is None and launcher.can_fork(launcher.root)
+        canary = launcher.new_process(None, "cpu") if forks else launcher.root
+        ask = launcher.ask_torch(canary, "running the canary").canary
+        seeing = _in_background(lambda: ask() if launcher.unseen is None else launcher.unseen)
         for mode in modes if "cpu" in devices and launcher.can_fork(launcher.root) else ():
             if mode in kernel_modes:
                 launcher.ask_torch(launcher.root, "importing Inductor").import_inductor()
             if mode not in cold:
                 launcher.warm_up(launcher.root, mode)
-        unseen = seeing.result()
+        launcher.unseen = unseen = seeing.result()
         if canary is not launcher.root:
             canary.stop()
         if unseen:
@@ -134,38 +134,53 @@ class Setup:
         pairs = list(itertools.product(subjects, devices))
         threads = ThreadPoolExecutor(min(cores(), TEAMS_PER_GPU) if "cuda" in devices else cores())
         try:
-            found = list(threads.map(lambda pair: self._try_subject(*pair), pairs))
+            failures = list(filter(None, threads.map(lambda pair: self._try_subject(*pair), pairs)))
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
-        for (name, device), facts in zip(pairs, found, strict=True):
-            if isinstance(facts, str):
-                self._obstacles[name, device] = facts
-                continue
-            self.offer.dtypes.setdefault(name, facts.dtypes)
-            self.offer.promises[name] = facts.promise
+        tried = {name: self.offer.subjects[name] for name in subjects}
+        for facts in tried.values():
             if facts.package and (version := installed_version(facts.package)):
                 self.environment[facts.package] = version
-            if facts.settings:
-                self.settings[name] = facts.settings
-        if self.settings:
-            self.environment["settings"] = "; ".join(f"{name}: {', '.join(s)}" for name, s in self.settings.items())
-        if pairs and len(self._obstacles) == len(pairs):
-            raise UsageError(self._obstacles[pairs[0]])
-        self.problems += dict.fromkeys(self._obstacles.values())
+        if settings := [f"{name}: {', '.join(facts.settings)}" for name, facts in tried.items() if facts.settings]:
+            self.environment["settings"] = "; ".join(settings)
+        if pairs and len(failures) == len(pairs):
+            raise UsageError(failures[0])
+        self.problems += dict.fromkeys(failures)
         for mode, registrants in self._own_modes.items():
             if not registrants:
                 choices = ", ".join([*STAGES, *OTHER_MODES])
                 raise UsageError(f"unknown mode {mode!r}: choose from {choices} or a registered backend")
 
-    def _try_subject(self, name: str, device: str) -> SubjectFacts | str:
+    def _try_subject(self, name: str, device: str) -> str:
+        """Returns what is wrong with it. Needing what this machine lacks is only an obstacle."""
+        launcher, doing = self._launcher, f"building the subject {name}"
         try:
-            with self._launcher.throwaway(name, device) as process:
-                worker = self._launcher.ask_user_code(process, f"building the subject {name}")
+            with launcher.throwaway(name, device) as process:
+                worker = launcher.ask_user_code(process, doing)
                 for mode in filter(worker.knows_mode, self._own_modes):
                     self._own_modes[mode].add(name)
-                return worker.try_subject()
+                devices, ranks = worker.needs()
+                if lack := self._lack_for(ranks, device) if device in devices else f"the subject needs {devices[0]}":
+                    self._obstacles[name, device] = lack
+                elif ranks == 1:
+                    self.offer.subjects[name] = worker.try_subject()
+                else:
+                    with contextlib.closing(Team.start(launcher, name, device, ranks)) as team:
+                        found = team.on_each_rank(lambda _, rank: launcher.ask_user_code(rank, doing).try_subject())
+                        self.offer.subjects[name] = found[0]
         except UsageError as error:
+            self._obstacles[name, device] = str(error)
             return str(error)
+        return ""
+
+    def _lack_for(self, ranks: int, device: str) -> str:
+        if device == "cuda" and self._machine.gpus < ranks:
+            return f"it needs {ranks} GPUs"
+        return (
+            "this PyTorch was built without torch.distributed"
+            if ranks > 1 and not self._machine.has_distributed
+            else ""
+        )
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:

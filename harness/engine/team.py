@@ -2,12 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, TypeVar
 
+from torchconform.engine.launcher import Launcher
 from torchconform.engine.messages import TrialRequest
-from torchconform.engine.process import GRACE_SECONDS, Died, Process
+from torchconform.engine.process import GRACE_SECONDS, Died, Process, whereabouts
 from torchconform.verdict.records import Problem, Trial
+
+T = TypeVar("T")
 
 # PyTorch keeps a little of each compile, so a process is replaced now and then.
 _MOST_TRIALS = 500
@@ -23,6 +28,28 @@ class Team:
         self.trials = 0
         self.reusable = True
 
+    @classmethod
+    def start(cls, launcher: Launcher, subject: str | None, device: str, ranks: int, mode: str = "eager") -> "Team":
+        store, team = launcher.new_path(), cls([])
+
+        def join(rank: int, process: Process) -> None:
+            launcher.ask_user_code(process, "joining the ranks").join_ranks(rank, ranks, store)
+
+        try:
+            for _ in range(ranks):
+                team.processes.append(launcher.new_process(subject, device, mode))
+            if ranks > 1:
+                team.on_each_rank(join)
+        except BaseException:
+            team.close()
+            raise
+        return team
+
+    def on_each_rank(self, ask: Callable[[int, Process], T]) -> list[T]:
+        """All at once, since each may wait for the others."""
+        with ThreadPoolExecutor(len(self.processes)) as threads:
+            return list(threads.map(ask, range(len(self.processes)), self.processes))
+
     def run(self, request: TrialRequest, timeout: float, asker: Connection | None) -> Trial:
         """A crash or a hang is a trial's record too. `asker` becomes readable when it is closed."""
         self.trials, self.reusable = self.trials + 1, False
@@ -33,17 +60,19 @@ class Team:
             try:
                 answers = self._answers(timeout, asker)
             except Died as died:
-                cause = "it hangs" if died.outcome == "timeout" else str(died)
+                cause = "It hangs" if died.outcome == "timeout" else f"T{str(died)[1:]}{whereabouts(died.output)}"
                 problem = Problem(died.outcome, died.outcome, str(died), cause=cause, traceback=died.output)
                 return Trial([problem], alone=self.trials == 1)
         trials = [trial for trial, _ in answers]
+        for trial in filter(lambda trial: trial.problems, trials):
+            trial.output = "".join(process.last_words() for process in self.processes)
         # After an exception, ranks may be at different collectives.
         in_step = len(self.processes) == 1 or all(trial.finished for trial in trials)
         self.reusable = in_step and all(works for _, works in answers) and self.trials < _MOST_TRIALS
         # The rank that stopped first has the cause. The others only lost their peer.
         return next((t for t in trials if not t.finished), None) or max(trials, key=lambda t: len(t.problems))
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for process in self.processes:
             process.stop()
 

@@ -11,7 +11,7 @@ from torchconform.explore.generate import generate
 from torchconform.explore.ops import OPS
 from torchconform.explore.program import RULE, Program
 from torchconform.plan.catalog import Case
-from torchconform.reports.format.results import FAILURES, CellId, CellResult, Outcome
+from torchconform.reports.format.results import BREAKS_ITS_RULE, FAILURES, CellId, CellResult, Outcome
 from torchconform.verdict.judge import SECOND_ROUND
 from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, without_details
 
@@ -106,7 +106,7 @@ class Exploration:
         case = self._as_case(program)
         result = self.engine.judge(self.cell._replace(case=case.name, dtype=program.dtype), case)
         if with_script and result.failed:
-            result.script = self.engine.repro(case, result)
+            result.script = self.engine.repro(case, result).script
         return result
 
     def _investigate(self, program: Program, signature: Signature) -> Outcome:
@@ -125,8 +125,9 @@ class Exploration:
             self.findings[signature, ops] = replace(
                 result,
                 case=f"explore.{ops}" + (f"-{earlier + 1}" if earlier else ""),
+                options=[],
                 message=f"{result.message}\nProgram: {steps}",
-                cause=result.cause.replace("explore: ", f"{ops}: ", 1),
+                cause=result.cause.replace(BREAKS_ITS_RULE + RULE.rstrip("."), f"The steps {ops} go wrong"),
             )
         return verdict.outcome
 

@@ -1,6 +1,6 @@
 """One call with the subject in some of its places, against the same call on the subject's dense values."""
 
-from collections.abc import Callable
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +21,7 @@ class NoTest(Exception):
 
 
 class Mismatch(Exception):
-    def __init__(self, kind: str, found: Difference, after_a_write: bool = False) -> None:
-        # Says what is wrong, in words that do not depend on the op.
-        self.kind = kind
+    def __init__(self, found: Difference, after_a_write: bool = False) -> None:
         self.found, self.after_a_write = found, after_a_write
 
 
@@ -42,7 +40,7 @@ class Comparison:
         self.built: list[Built] = []
         self._function = call.function(cell.dtype, cell.device)
 
-    def run(self, around_the_call: Callable[[], Any]) -> None:
+    def run(self) -> None:
         """Raises `NoTest`, `Mismatch`, or what the subject raises."""
         inputs = self.call.inputs(self.cell.dtype, self.cell.device)
         try:
@@ -57,12 +55,12 @@ class Comparison:
         if not any(map(_has_values, expected.result + expected.inputs * (dense_result is None))):
             raise NoTest
         try:
-            with around_the_call():
-                result, gradients = self._evaluate(self.cell.compile(self._function), inputs)
+            # Otherwise an earlier sample would make this one's sizes symbolic, and its repro would not.
+            result, gradients = self._evaluate(self.cell.compile(self._function, dynamic=False), inputs)
         except NotImplementedError:
             if not all(building.is_same(self._read(inputs[name]), self._values[name]) for name in self.places):
                 damage = Difference("damaged inputs", "it refused the call, but changed an input first")
-                raise Mismatch("a refused op changes its input", damage) from None
+                raise Mismatch(damage) from None
             raise
         if self._compare(self._look_at(result, gradients, inputs), expected) and self.call.variant == "function":
             self._compare_sharing(result, inputs, dense_result, dense_inputs)
@@ -73,11 +71,14 @@ class Comparison:
         result = function(**inputs)
         return result, gradients_of(result, wanted)
 
-    def _on_dense(self, seed: int = SEED, noise: float = 0) -> tuple[Seen, Any, dict[str, torch.Tensor]]:
+    def _on_dense(
+        self, seed: int = SEED, noise: float = 0, in_float64: bool = False
+    ) -> tuple[Seen, Any, dict[str, torch.Tensor]]:
         building.seed_generators(seed, self.cell.device)
         inputs = {name: values.clone() for name, values in self._values.items()}
         for name in self.call.floating if noise else ():
             inputs[name] *= 1 + noise * torch.randn_like(inputs[name])
+        inputs |= {name: inputs[name].double() for name in self.call.floating if in_float64}
         result, gradients = self._evaluate(self._function, inputs, seed)
         return self._look_at(result, gradients, inputs), result, inputs
 
@@ -104,33 +105,35 @@ class Comparison:
         raise NoTest
 
     def _sensitivity(self, expected: Seen) -> float:
-        """How far rounding its inputs otherwise can move the result: far, at a tie or in an ill-conditioned problem."""
-        changes = [0.0]
-        for seed in range(1, 5):
-            try:
-                nearby = self._on_dense(seed, noise=torch.finfo(self.cell.dtype).eps * 2)[0]
-                for part, twin in zip(*(seen.result + seen.gradients for seen in (nearby, expected)), strict=True):
-                    if isinstance(twin, Snapshot) and twin.values is not None and twin.values.any():
-                        changes.append(relative_error(part.values.nan_to_num(), twin.values.nan_to_num()))
-            except Exception as error:
-                raise NoTest from error
-        if max(changes) > 0.05:
+        """How far other rounding can move the result: far, at a tie, in a long sum or an ill-conditioned problem."""
+        try:
+            others = [self._on_dense(seed, noise=torch.finfo(self.cell.dtype).eps * 2)[0] for seed in range(1, 5)]
+            with contextlib.suppress(RuntimeError, TypeError):  # Not every call takes float64.
+                others += [self._on_dense(in_float64=True)[0]] * (self.cell.dtype == torch.float32)
+            changes = [
+                relative_error(part.values.nan_to_num(), twin.values.nan_to_num())
+                for other in others
+                for part, twin in zip(*(seen.result + seen.gradients for seen in (other, expected)), strict=True)
+                if isinstance(twin, Snapshot) and twin.values is not None and twin.values.any()
+            ]
+        except Exception as error:
+            raise NoTest from error
+        if max(changes, default=0) > 0.05:
             raise NoTest
-        return 4 * max(changes)
+        return 4 * max(changes, default=0)
 
     def _mismatch(self, ours: Seen, expected: Seen, slack: float) -> Mismatch | None:
         if found := self._difference(ours.result, expected.result, "the result", slack):
-            writes = self.call.variant in ("in place", "out")
-            return Mismatch(_kind("a write leaves" if writes else "an op gives", found), found)
+            return Mismatch(found)
         if found := self._difference(ours.gradients, expected.gradients, "the gradient", slack):
-            return Mismatch("an op gives a wrong gradient", found)
+            return Mismatch(found)
         for (name, before), part, twin in zip(self._values.items(), ours.inputs, expected.inputs, strict=True):
             what = f"{name}, after the call"
             if twin.values is not None and twin.values.shape == before.shape and building.is_same(twin.values, before):
                 if found := difference([part], [twin], what, 0, exact=True):
-                    return Mismatch("an op changes its input", found)
+                    return Mismatch(found)
             elif found := self._difference([part], [twin], what, slack):
-                return Mismatch(_kind("a write leaves", found), found)
+                return Mismatch(found)
         return None
 
     def _difference(self, ours: list[Any], theirs: list[Any], what: str, slack: float) -> Difference | None:
@@ -175,11 +178,7 @@ class Comparison:
         if found := self._difference(
             snapshots(result, self._read), expected, "the result, after a write to its input", 0
         ):
-            raise Mismatch("a view is a copy" if is_view else "a result shares memory with its input", found, True)
-
-
-def _kind(opening: str, found: Difference) -> str:
-    return f"{opening} wrong values" if found.wrong else f"{opening} a wrong {found.check.partition(' of ')[0]}"
+            raise Mismatch(found, after_a_write=True)
 
 
 def gradients_of(result: Any, inputs: list[torch.Tensor]) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torchconform.cases
+from torchconform.reports.format.results import HARMS, Harm
 from torchconform.reports.format.uses import USES
 
 Function = TypeVar("Function", bound=Callable[..., None])
@@ -43,6 +44,12 @@ class Settings:
     uses: tuple[str, ...] = ()
     # It is one of the cases that decide whether the first of those uses works.
     essential: bool = False
+    # It has cells only for subjects that are "weights", or whole "layers", or come from converting "models".
+    only_for: str = ""
+    # The subject meets a plain operand where its `join` cannot step in, as inside torch.export or torch.func.
+    cannot_join: bool = False
+    # How a failed `assert` of its own ranks among findings, where that is not "other".
+    harm: Harm | None = None
 
     def __post_init__(self) -> None:
         # A mistake here would otherwise leave the case without cells, and nothing would say so.
@@ -52,6 +59,10 @@ class Settings:
             raise ValueError(f"dtypes must be a tuple of names from {DTYPES}, not {self.dtypes!r}")
         if isinstance(self.uses, str) or not set(self.uses) <= {*USES, GRADIENTS}:
             raise ValueError(f"uses must be a tuple of names from {(*USES, GRADIENTS)}, not {self.uses!r}")
+        if self.harm not in (None, *HARMS):
+            raise ValueError(f"harm must be one of {HARMS}, not {self.harm!r}")
+        if self.only_for not in ("", "weights", "layers", "models"):
+            raise ValueError(f"only_for must be weights, layers or models, not {self.only_for!r}")
         # A case is a key of dicts, so lists become tuples.
         vars(self).update(modes=tuple(self.modes), dtypes=tuple(self.dtypes), uses=tuple(self.uses))
 
@@ -110,6 +121,8 @@ class Case:
     compile_in_one_dtype: bool = False
     # Set by NEEDS_DYNAMO = True in a topic whose rules are about torch.compile's guards and caches.
     needs_dynamo: bool = False
+    # Set by SHARED_CAUSE in a topic whose wrong values all come from one place, though from no op.
+    shared_cause: str = ""
 
     @property
     def passes_gradients(self) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,10 @@ class Isolation:
     alone: bool = False
     # No process is forked.
     spawn: bool = False
+    # The options of coverage.py, if the subject's code is to be measured.
+    coverage: dict[str, Any] | None = None
+    # The file that holds a subject which cannot be imported.
+    sent_subject: Path | None = None
 
     @classmethod
     def from_options(cls, options: Any) -> "Isolation":
@@ -35,6 +40,12 @@ def seconds(text: str) -> float:
     if not 0 < float(text) <= 86400:
         raise argparse.ArgumentTypeError(f"{text} is not between 0 and 86400 seconds")
     return float(text)
+
+
+def findings(text: str) -> int:
+    if not (text == "all" or text.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or all")
+    return sys.maxsize if text == "all" else int(text)
 
 
 def add_timeout(add_option: Callable[..., Any], is_taken: bool = False) -> None:
@@ -66,6 +77,9 @@ def add_run_options(add_option: Callable[..., Any], timeout_is_taken: bool = Fal
         "--alone", action="store_true", help="run every trial in a fresh process: slower, with the same verdicts"
     )
     add_option("--spawn", action="store_true", help="start workers afresh and never fork, as on CUDA and macOS")
+    add_option(
+        "--findings", type=findings, default=10, metavar="N", help="how many to print: a number, or all (default: 10)"
+    )
     add_expect(add_option)
     add_option("--accept", action="store_true", help="update that file to agree with this run")
 

@@ -24,6 +24,7 @@ class Plan:
     def __init__(self, selection: Selection, source: Source) -> None:
         self._selection, self._source = selection, source
         self._files: dict[Path, None] = {}
+        self._unread: set[str] = set()
         self._cases: dict[Case, None] = {}
         # Those of every shard.
         self.cells: dict[CellId, Case] = {}
@@ -45,6 +46,7 @@ class Plan:
         """Add the selected cells of a file, or of one function in it, and return them."""
         self._files[file] = None
         if not self._selection.may_want(file):
+            self._unread.add(topic_of(file))
             return {}
         offer, cases = self._source.offer(), self._source.cases(file, only)
         for case in cases:
@@ -67,6 +69,11 @@ class Plan:
                 topics = ", ".join(sorted(map(topic_of, self._files)))
                 advice = f"did you mean {near[0]}?" if near else f"the topics are {topics}"
                 raise UsageError(f"no case matches {glob!r}: {advice}")
+        known = [*names, *map(topic_of, self._files)]
+        for glob in () if self._selection.globs or self._selection.cells else self._selection.excluded:
+            # A file that is left out whole was not read, so its cases' names are not known.
+            if not any(matches(name, glob) for name in known) and glob.partition(".")[0] not in self._unread:
+                raise UsageError(f"--exclude {glob!r} matches no case")
         if missing := [cell for cell in self._selection.cells if cell not in self.cells]:
             raise UsageError(f"there is no cell {missing[0]}: its case does not run in that mode or dtype")
         if not self.cells:
@@ -83,10 +90,12 @@ class Plan:
     def _check_promise(self) -> None:
         """Unless cases are chosen by name, each --use must be put to the test."""
         tested = {case.settings.uses[0] for case in self.cells.values() if case.settings.essential}
-        collected = {topic_of(case.path) for case in self._cases}
+        collected = {topic_of(case.path) for case in self._cases} | self._unread
         for use in () if self._selection.globs else self._selection.uses:
             if use in collected - tested:
-                raise UsageError(f"--use {use} cannot be checked: its cases do not run in the chosen modes and dtypes")
+                raise UsageError(
+                    f"--use {use} cannot be checked: its cases are excluded, or do not run in these modes and dtypes"
+                )
 
     def in_order(self) -> list[CellId]:
         """The cells of every shard.

@@ -1,147 +1,213 @@
-"""A standalone script for one cell: the case as it is written, around a small stand-in for `Cell`."""
+"""The scripts for one cell, and how a run of one is told to show its failure."""
 
+import ast
 import re
 import sys
-from typing import Any
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
 
-import jinja2
-
-from torchconform.plan.catalog import Case
-from torchconform.plan.modes import abilities
-from torchconform.reports.format.results import CellResult
+from torchconform import layers
+from torchconform.checks import ROUNDING
+from torchconform.engine.messages import ReproRequest
+from torchconform.plan.modes import OTHER_MODES
+from torchconform.reports.analysis.findings import title
+from torchconform.reports.format.environment import packages
 from torchconform.reports.text import one_line
-from torchconform.repro.quoting import Quotes
-from torchconform.subjects import BUILT_IN, Subject
-from torchconform.trial import compare, exporting
+from torchconform.repro.cutting import RESERVED, Cutter
+from torchconform.repro.plain_torch import PlainTorch
+from torchconform.repro.quoting import Quotes, definition_of
+from torchconform.repro.style import Style, styles
+from torchconform.repro.syntax import Tidy, as_text, names_bound, names_read, statements, substituted, without_names
+from torchconform.repro.vocabulary import vocabulary
+from torchconform.trial import exporting, joining
 from torchconform.trial.case_files import load_module
-from torchconform.trial.loading import load_subject, subject_attribute
-from torchconform.trial.modes import OTHER_COMPILERS
-from torchconform.trial.run import seed_for
-from torchconform.verdict.compiling import COMPILER_CHECKS
-from torchconform.verdict.judge import SECOND_ROUND
-from torchconform.verdict.records import ROUNDS, Sample
+from torchconform.trial.first_build import as_judged
+from torchconform.trial.loading import load_subject
+
+# To refuse a write is as good a fix as to make it, so a script that writes allows for that.
+_WRITES = re.compile(r"\.(?!requires_grad_|uniform_)\w+[a-z]_\(|\bout=|\.data \+= ")
+_SPAWN = """\
+def main(rank, folder):
+    torch.distributed.init_process_group({backend!r}, f"file://{{folder}}/store", rank=rank, world_size={ranks})
+{body}
+    torch.distributed.destroy_process_group()
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (Path(tempfile.mkdtemp()),), nprocs={ranks})
+"""
 
 
-def script(case: Case, result: CellResult, environment: dict[str, str], budget: int, timeout: float) -> str:
-    """The script makes the checks that this result failed, or all of them if it failed none.
+def scripts(request: ReproRequest, folder: Path) -> list[tuple[str, str]]:
+    """From the shortest to the most faithful. Each comes with the same script for plain tensors."""
+    if request.problem and request.problem.sample:
+        request = _for_its_sample(request, folder)
+    plain = replace(request, result=replace(request.result, subject="dense"), facts=type(request.facts)())
+    found = {_Script(request, style).text(): style for style in styles(request.problem)}
+    return [(text, _Script(plain, style).text()) for text, style in found.items()]
 
-    `budget` is the number of graphs that the controls need.
-    """
-    quotes = Quotes()
-    build, read, subject = _quote_subject(quotes, result.subject)
-    quotes.add(load_module(case.path), case.function_name)
-    function = getattr(load_module(case.path), case.function_name)
-    variant = f", {quotes.expression(function.variants[case.variant])}" if case.variant else ""
 
-    def uses(attribute: str) -> bool:
-        return any(re.search(rf"\bcell\.{attribute}\b", text) for text in quotes.definitions)
-
-    if compares := uses("assert_matches_dense") or uses("assert_agrees"):
-        quotes.add(compare, "snapshots")
-        quotes.add(compare, "difference")
-    if exports := not abilities(result.mode).just_in_time:
-        quotes.add(exporting, "exported")
-    breaks_on_purpose = case.settings.may_break or case.settings.counts_only
-    by_dynamo = result.mode != "eager" and result.mode not in OTHER_COMPILERS
-    # Not fullgraph=True, under which Dynamo traces calls, such as .item(), that break the graph by default.
-    one_graph = by_dynamo and result.check in ("graph break", "") and not breaks_on_purpose
-    counts = by_dynamo and result.check in COMPILER_CHECKS and not one_graph
-    twice = counts or result.message.startswith(SECOND_ROUND) or not result.failed
-    twice = twice and not (exports or case.settings.runs_once)
-    needed = {
-        "import torch": True,
-        "import faulthandler": result.outcome == "timeout",
-        "import tempfile": case.settings.ranks > 1 or uses("folder"),
-        "from pathlib import Path": uses("folder"),
-        "import thunder": result.mode == "thunder",
-        "from torch.utils._pytree import tree_leaves": compares,
-        "from types import SimpleNamespace": uses("subject") and subject.startswith("SimpleNamespace"),
-    }
-    imports = quotes.imports | {line for line, is_needed in needed.items() if is_needed}
-    return _render(
-        "repro.py.jinja",
-        result=result,
-        header=_header(result, environment),
-        imports=sorted(imports, key=_import_order),
-        code="\n\n\n".join(quotes.definitions),
-        uses=uses,
-        compares=compares,
-        build=build,
-        read=read,
-        subject=subject,
-        tolerance=load_subject(result.subject).tolerance,
-        backend=_backend(result.mode),
-        mode=repr(result.mode),
-        exports=exports,
-        one_graph=one_graph,
-        budget=budget if counts else None,
-        timeout=timeout,
-        ranks=case.settings.ranks,
-        threads=case.settings.threads,
-        function=case.function_name,
-        variant=variant,
-        seeds=[seed_for(case, result.dtype, round) for round in range(ROUNDS if twice else 1)],
+def _for_its_sample(request: ReproRequest, folder: Path) -> ReproRequest:
+    assert request.problem is not None
+    assert request.problem.sample is not None
+    folder.mkdir(exist_ok=True)
+    (path := folder / "sample.py").write_text(source := request.problem.sample.source)
+    case = replace(request.case, path=path, function_name="test_sample", variant="")
+    message = request.problem.message
+    aspect = (
+        "the gradient"
+        if message.startswith("the gradient")
+        else "an input after the call"
+        if ", after the call" in message
+        else ""
+    )
+    problem = replace(request.problem, path=((str(path), len(source.splitlines())),), is_of_a_nest=True)
+    return replace(
+        request, case=case, problem=replace(problem, check=f"{problem.check} of {aspect}" if aspect else problem.check)
     )
 
 
-def sample_script(result: CellResult, environment: dict[str, str], sample: Sample) -> str:
-    """For a cell that has named the one sample that fails."""
-    quotes = Quotes()
-    build, read, _ = _quote_subject(quotes, result.subject)
-    run = f"lambda op: torch.compile(op, backend={_backend(result.mode)})"
-    if result.mode in ("eager", "thunder"):
-        run = "lambda op: op" if result.mode == "eager" else "__import__('thunder').jit"
-    elif not abilities(result.mode).just_in_time:
-        quotes.add(exporting, "exported")
-        run = f"lambda op: exported(op, ahead_of_time={result.mode == 'aoti'})"
-    return _render(
-        "sample.py.jinja",
-        result=result,
-        header=_header(result, environment),
-        imports=sorted({*quotes.imports, *sample.imports}, key=_import_order),
-        code="\n\n\n".join(quotes.definitions),
-        build=build,
-        read=read,
-        run=run,
-        statements=sample.statements,
+class _Script:
+    def __init__(self, request: ReproRequest, style: Style) -> None:
+        self._request, self._style, self._problem = request, style, request.problem
+        result, facts, settings = request.result, request.facts, request.case.settings
+        original = load_subject(result.subject)
+        self._subject, self._ranks = as_judged(original, facts.is_layer), max(settings.ranks, facts.ranks)
+        by_dynamo = result.mode != "eager" and result.mode not in OTHER_MODES
+        # Not fullgraph=True, under which Dynamo traces calls, such as .item(), that break the graph by default.
+        self._forbids_breaks = (
+            by_dynamo and result.check == "graph break" and not (settings.may_break or settings.counts_only)
+        )
+        self._counts = by_dynamo and result.check in ("graph break", "recompile") and not self._forbids_breaks
+        self._backend = repr("eager" if result.mode == "dynamo" else result.mode)
+        self._plain = PlainTorch(result.id, self._subject, "counter" if self._counts else self._backend, style.twice)
+        self._quotes = Quotes(
+            self._rewrite, vocabulary(result.id, self._subject, original, self._ranks, facts.holds_its_values)
+        )
+        self._quotes.modules += [layers, exporting, joining]
+        builder = original.convert or original.build
+        if builder.__module__.startswith("torchconform.published"):
+            self._quotes.modules.append(sys.modules[builder.__module__])
+        # The definitions that used the cell, which differ between the subject and its twin.
+        self._of_the_cell: set[str] = set()
+
+    def text(self) -> str:
+        module = load_module(self._request.case.path)
+        body = self._body(module)
+        self._quotes.add_needs(body)
+        if self._style.twice:
+            body = self._run_twice(body, module)
+        body = statements(self._surrounded(as_text(body)))
+        self._quotes.add_needs(body)
+        blocks = [_merged(self._quotes.imports), *(as_text([node]) for node in self._quotes.definitions), as_text(body)]
+        return self._header() + "\n\n".join(blocks) + "\n"
+
+    def _cutter(self, module: ModuleType) -> Cutter:
+        loosest = 8 * (max(ROUNDING.values()) + self._subject.tolerance)
+        return Cutter(self._problem, self._style, loosest, module, self._quotes.modules)
+
+    def _body(self, module: ModuleType) -> list[ast.stmt]:
+        case = self._request.case
+        function = getattr(module, case.function_name)
+        definition = without_names(definition_of(function), RESERVED)
+        self._quotes.modules.insert(0, module)
+        body = definition.body
+        if case.variant:
+            name, value = definition.args.args[1].arg, self._quotes.value(function.variants[case.variant])
+            body = [substituted(statement, {name: value}) for statement in body]
+        body = self._cutter(module).straighten(body)
+        tidy = Tidy().visit(self._plain.visit(ast.Module(body, [])))
+        return statements("torch.manual_seed(0)") + _without_unused(tidy.body)
+
+    def _rewrite(self, node: ast.stmt, module: ModuleType) -> list[ast.stmt]:
+        if "cell" not in {*names_read(node), *names_bound(node)}:
+            return [node]
+        self._of_the_cell.add(getattr(node, "name", ""))
+        return [self._plain.visit(self._cutter(module).visit(without_names(node, RESERVED)))]
+
+    def _run_twice(self, body: list[ast.stmt], module: ModuleType) -> list[ast.stmt]:
+        inner = [node for node in self._quotes.definitions if getattr(node, "name", None) in self._of_the_cell]
+        self._quotes.definitions[:] = [node for node in self._quotes.definitions if node not in inner]
+        used = names_read(*inner, *body)
+        match body[-1]:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name("seen")), [value])) if used.count("seen") == 1:
+                body = [*body[:-1], ast.Return(value)]
+            case _:
+                body = [*statements("seen = []"), *body, *statements("return seen")]
+        parameters = {"make": ("make", "lambda dense: read(make(dense))"), "is_twin": ("False", "True")}
+        parameters = {name: sides for name, sides in parameters.items() if name in used}
+        (run,) = statements(f"def run({', '.join(parameters)}): pass")
+        run.body = [*inner, *body]  # type: ignore[attr-defined]
+        calls = [f"run({', '.join(sides[side] for sides in parameters.values())})" for side in (0, 1)]
+        return [
+            run,
+            *statements(f"expected, actual = {calls[1]}, {calls[0]}"),
+            *self._cutter(module).compare_with_twin("actual", "expected"),
+        ]
+
+    def _surrounded(self, body: str) -> str:
+        result, settings = self._request.result, self._request.case.settings
+        if self._problem and self._problem.round:
+            body = "for seed in range(2):\n" + textwrap.indent(
+                body.replace("manual_seed(0)", "manual_seed(seed)"), "    "
+            )
+        if (
+            result.outcome == "wrong"
+            and result.stage == "eager"
+            and result.check != "damaged inputs"
+            and _WRITES.search(body)
+        ):
+            body = "with contextlib.suppress(NotImplementedError):\n" + textwrap.indent(body, "    ")
+        if self._forbids_breaks:
+            body = "with torch._dynamo.error_on_graph_break(True):\n" + textwrap.indent(body, "    ")
+        if self._counts:
+            limit = f"assert counter.frame_count <= {self._request.budget}, f'{{counter.frame_count}} graphs'"
+            body = f"counter = CompileCounterWithBackend({self._backend})\n{body}\n{limit}"
+        if self._subject.join:
+            body = "with Joining(join, type(make(torch.ones(128, 128)))):\n" + textwrap.indent(body, "    ")
+        opening = [
+            *[f"torch.set_num_threads({settings.threads})"] * (settings.threads > 1),
+            *[f"faulthandler.dump_traceback_later({self._request.timeout:g}, exit=True)"]
+            * (result.outcome == "timeout"),
+            # That cache would go on running an older __torch_dispatch__.
+            *["torch._functorch.config.enable_autograd_cache = False"] * (result.mode == "inductor"),
+        ]
+        if self._ranks == 1:
+            return "\n".join([*opening, body])
+        opening += ["torch.cuda.set_device(rank)"] * (result.device == "cuda")
+        backend = "cpu:gloo,cuda:nccl" if result.device == "cuda" else "gloo"
+        return _SPAWN.format(
+            backend=backend, ranks=self._ranks, body=textwrap.indent("\n".join([*opening, body]), "    ")
+        )
+
+    def _header(self) -> str:
+        result, environment = self._request.result, self._request.environment
+        names = ["torch", *[name for name in packages(environment) if name == self._request.facts.package], "python"]
+        versions = ", ".join(f"{name} {environment[name]}" for name in names)
+        return f"# {one_line(title(result) or result.rule, 400)}\n# {one_line(f'{versions}; {result.id}')}\n"
+
+
+def _without_unused(body: list[ast.stmt]) -> list[ast.stmt]:
+    """Without the assignments that only a dropped check needed."""
+    kept: list[ast.stmt] = []
+    for statement in reversed(body):
+        is_assignment = isinstance(statement, ast.Assign) and all(
+            isinstance(part, ast.Name | ast.Tuple | ast.Store)
+            for target in statement.targets
+            for part in ast.walk(target)
+        )
+        calls = {ast.unparse(part.func) for part in ast.walk(statement) if isinstance(part, ast.Call)}
+        is_unused = is_assignment and kept and names_bound(statement).isdisjoint(names_read(*kept))
+        if not (is_unused and calls <= {"read", "torch.randn"}):
+            kept.insert(0, statement)
+    return kept
+
+
+def _merged(imports: set[str]) -> str:
+    names: dict[str, list[str]] = {}
+    for line in sorted(imports, key=lambda line: (line.startswith("from"), line)):
+        opening, _, imported = line.partition(" import ")
+        names.setdefault(opening, []).extend(filter(None, imported.split(", ")))
+    return "\n".join(
+        f"{opening} import {', '.join(dict.fromkeys(each))}" if each else opening for opening, each in names.items()
     )
-
-
-def _render(template: str, **values: Any) -> str:
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("torchconform.repro"), trim_blocks=True)
-    return templates.get_template(template).render(values)
-
-
-def _import_order(line: str) -> tuple[bool, str]:
-    return line.startswith("from"), line
-
-
-def _backend(mode: str) -> str:
-    return repr("eager" if mode == "dynamo" else mode)
-
-
-def _quote_subject(quotes: Quotes, name: str) -> tuple[str, str, str]:
-    """The script's expressions for building, for reading back, and for `cell.subject`."""
-    subject = load_subject(name)
-    if name in BUILT_IN:
-        build = quotes.expression(subject.build)
-    else:
-        module, _, attribute = name.partition(":")
-        quotes.imports.add(f"import {module}")
-        build = f"{module}.{attribute}"
-        if isinstance(subject_attribute(name), Subject):
-            return f"{build}.build", f"{build}.read", build
-    quotes.add(sys.modules[subject.read.__module__], read := subject.read.__name__)
-    fields = f"build={build}, read={read}, tolerance={subject.tolerance}, max_error={subject.max_error}"
-    return build, read, f"SimpleNamespace({fields})"
-
-
-def _header(result: CellResult, environment: dict[str, str]) -> list[str]:
-    versions = [
-        f"{name} {version}"
-        for name, version in environment.items()
-        if name not in ("torch_git", "compiler", "settings")
-    ]
-    found = f"{result.outcome}: {result.message}" if result.message else result.outcome
-    lines = {"Cell": str(result.id), "Rule": result.rule, "Found": found, "With": ", ".join(versions)}
-    return [f"{label + ':':<6} {one_line(text, 400)}" for label, text in lines.items()]

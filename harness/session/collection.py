@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,8 @@ class Cells:
         """Where the engine is. xdist's workers on the controller's machine are given the controller's."""
         if shared := getattr(self.config, "workerinput", {}).get("engine"):
             return str(shared)
-        service = Service(Engine(self.selection, Isolation.from_options(self.config.option), tell=self._tell))
+        isolation = replace(Isolation.from_options(self.config.option), coverage=_coverage_options())
+        service = Service(Engine(self.selection, isolation, tell=self._tell))
         self._cleanup.callback(service.close)
         return service.address
 
@@ -86,6 +89,19 @@ class Cells:
 
     def _tell(self, text: str) -> None:
         os.write(self._stderr, f"\ntorchconform: {text}\n".encode(errors="replace"))
+
+
+def _coverage_options() -> dict[str, Any] | None:
+    """If this process is being measured, as under `pytest --cov`, how the workers must measure to add to that."""
+    if not (running := "coverage" in sys.modules and sys.modules["coverage"].Coverage.current()):
+        return None
+    options = {name: running.get_option(f"run:{name}") for name in ("source", "source_pkgs", "branch", "data_file")}
+    # Without a source, all of PyTorch would be measured.
+    options["source"] = options["source"] or (None if options["source_pkgs"] else [os.getcwd()])
+    return options | {
+        "data_file": os.path.abspath(options["data_file"]),
+        "config_file": running.config.config_file or False,
+    }
 
 
 CELLS = pytest.StashKey[Cells]()
@@ -136,7 +152,7 @@ class CellItem(pytest.Item):
         except pytest.fail.Exception as interruption:
             # pytest-timeout raises this from a signal handler.
             return CellResult(
-                *self.cell, "timeout", message=str(interruption), rule=self.case.rule, check="timeout", cause="it hangs"
+                *self.cell, "timeout", message=str(interruption), rule=self.case.rule, check="timeout", cause="It hangs"
             )
 
     def reportinfo(self) -> tuple[Path, int, str]:

@@ -45,7 +45,9 @@ class Recorder:
         self._usage_error = self._usage_error or self._config.stash[CELLS].usage_error
         try:
             if self._ledger:
-                self._ledger.finish(options.report, len(self._unfinished), options.expect if options.accept else None)
+                self._ledger.planned = len(self._ledger) + len(self._unfinished)
+                self._ledger.was_stopped = bool(options.maxfail and session.testsfailed >= options.maxfail)
+                self._ledger.finish(options.report, options.expect if options.accept else None, options.findings)
                 if session.exitstatus == pytest.ExitCode.OK and not self._ledger.results.ok:
                     session.exitstatus = pytest.ExitCode.TESTS_FAILED
         except UsageError as error:

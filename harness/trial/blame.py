@@ -1,57 +1,136 @@
-"""Naming the first call that goes wrong in eager mode, so that the many cells it fails read as one finding."""
+"""Finding the first call that goes wrong in eager mode, so that the many cells it fails read as one finding."""
 
 import contextlib
 import functools
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from torchconform.checks import is_plain, relative_error, rounding
 from torchconform.trial import building
-from torchconform.trial.compare import difference, snapshots
+from torchconform.trial.exceptions import name_of_op
+from torchconform.trial.handlers import Handlers, is_building_or_reading
+from torchconform.trial.one_call import Link, OneCall, Yardstick
 from torchconform.trial.run import Attempt
-from torchconform.verdict.records import Trial
+from torchconform.verdict.records import Culprit, Fault, Trial
+
+# A dense copy has another layout and no autograd history, and has no peer to talk to.
+_NOT_COMPARABLE = re.compile(
+    "stride|set_|resize|storage|data_ptr|__get__|is_|backward|grad|dequantize|share|record_|__deepcopy|__reduce"
+)
 
 
 def find_wrong_call(attempt: Attempt) -> Trial:
-    with _CrossCheck(attempt) as check:
-        attempt.run()
-    return Trial(finished=True, wrong_call=check.culprit)
+    search = _Search(attempt := replace(attempt, rounds=1))
+    with _AtenCalls(search), _TorchCalls(search), search.handlers.following():
+        trial = attempt.run()
+    return Trial(finished=trial.finished, culprit=search.conclusion(), entries=search.handlers.entries)
 
 
-class _CrossCheck(TorchFunctionMode):
-    """Repeats each call that is given the subclass on dense values, until the two results differ."""
+class _Search:
+    """Each call is checked twice: as the case spells it, and as the ATen ops that it becomes."""
 
     def __init__(self, attempt: Attempt) -> None:
-        super().__init__()
-        self._subject, self._dtype = attempt.subject, getattr(torch, attempt.dtype)
-        self._read = functools.partial(building.read, attempt.subject)
-        self.culprit = ""
+        self._attempt, self.handlers = attempt, Handlers(attempt.owners)
+        self._culprit: Culprit | None = None
+        self._links: list[tuple[Link, Culprit]] = []
+        self._busy = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        # Attributes and readings are not calls of the case's, and an empty tensor has no values to compare.
-        if self.culprit or all(map(is_plain, given)) or name in ("__get__", "dequantize") or "empty" in name:
+    def conclusion(self) -> Culprit | None:
+        with self._aside():
+            self._culprit = self._culprit or next((culprit for link, culprit in self._links if link.has_shown()), None)
+        return self._culprit
+
+    def is_the_subjects(self, kind: type) -> bool:
+        return kind in self._attempt.owners.types
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        check = None
+        if self._is_worth_checking(func, args, kwargs):
+            with self._aside():
+                check = OneCall(func, args, kwargs, self._yardstick)
+        if check is None:
             return func(*args, **kwargs)
-        dense = None
-        with contextlib.suppress(Exception):
-            dense = tree_map_only(torch.Tensor, self._read, (args, kwargs))
-        result = func(*args, **kwargs)
-        with contextlib.suppress(Exception):
-            if dense and self._differs(name, result, func(*dense[0], **dense[1])):
-                self.culprit = name
+        with self.handlers.answering(func) as answer:
+            result = func(*args, **kwargs)
+        with self._aside():
+            self._judge(check, result, Culprit(_name(func), Fault.VALUES, answer.place))
         return result
 
-    def _differs(self, name: str, result: Any, expected: Any) -> bool:
-        if name.endswith("_") and not name.endswith("__"):
-            # A write is lossy, but not by more than the subject may ever lose.
-            return relative_error(self._read(result), expected) > self._subject.max_error
-        if not isinstance(result, torch.Tensor | tuple) or "rand" in name:
+    def _judge(self, check: OneCall, result: Any, culprit: Culprit) -> None:
+        found = check.fault(result)
+        if self._culprit and (found or self._culprit.fault is Fault.REBINDS):
+            return  # An op inside it was wrong.
+        # A subclass may make up for a wrong inner op, so a call that is right clears those inside it.
+        self._culprit = culprit._replace(fault=found[0], argument=found[1]) if found else None
+        if not found and self._links and check.replaces_inner_tensors():
+            self._culprit = culprit._replace(fault=Fault.REBINDS)
+        if not found and (link := check.link(result)):
+            self._links.append((link, culprit._replace(fault=link.fault)))
+
+    def _is_worth_checking(self, func: Any, args: Any, kwargs: Any) -> bool:
+        if self._busy or self._culprit or is_building_or_reading(sys._getframe()):
             return False
-        ours, theirs = (snapshots(value, self._read) for value in (result, expected))
-        found = difference(ours, theirs, "", rounding(self._dtype), self._subject.tolerance, exact=name == "clone")
-        return found is not None and not found.check.startswith("requires_grad")
+        kinds = {
+            type(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not is_plain(leaf)
+        }
+        home = f"{getattr(func, '__module__', '')} {getattr(func, 'namespace', '')}"
+        talks = "distributed" in home or "c10d" in home
+        name = getattr(func, "__name__", "__get__")
+        return bool(kinds) and all(map(self.is_the_subjects, kinds)) and not talks and not _NOT_COMPARABLE.search(name)
+
+    @functools.cached_property
+    def _yardstick(self) -> Yardstick:
+        subject, dtype = self._attempt.subject, getattr(torch, self._attempt.dtype)
+        read, loss = functools.partial(building.read, subject), subject.max_error
+        with contextlib.suppress(Exception), torch.random.fork_rng([]):
+            source = torch.randn(256, 128, dtype=dtype, device=self._attempt.device)
+            loss = relative_error(read(subject.build(source.clone())), source)
+        return Yardstick(read, rounding(dtype) + subject.tolerance, 2 * loss + 0.01)
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For our own calls. One that raises only means that this call cannot be checked."""
+        self._busy, entries = True, dict(self.handlers.entries)
+        try:
+            with contextlib.suppress(Exception):
+                yield
+        finally:
+            self._busy, self.handlers.entries = False, entries
+
+
+class _TorchCalls(TorchFunctionMode):
+    def __init__(self, search: _Search) -> None:
+        super().__init__()
+        self._search = search
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._search.call(func, args, kwargs or {})
+
+
+class _AtenCalls(TorchDispatchMode):
+    def __init__(self, search: _Search) -> None:
+        super().__init__()
+        self._search = search
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Another subclass, such as a DTensor, first unwraps the subject.
+        if any(
+            not self._search.is_the_subjects(kind) for kind in types if kind not in (torch.Tensor, torch.nn.Parameter)
+        ):
+            return NotImplemented
+        return self._search.call(func, args, kwargs or {})
+
+
+def _name(func: Any) -> str:
+    if isinstance(func, torch._ops.OpOverload):
+        return name_of_op(func)
+    name = torch.overrides.resolve_name(func) or func.__name__
+    return name.replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")

@@ -1,22 +1,26 @@
 """Building the subject for a case, and reading it back."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 from unittest import SkipTest
 
 import torch
 import torch.nn.functional as F
 
+from torchconform import layers
 from torchconform.checks import is_plain
-from torchconform.subjects import Subject, clone
-from torchconform.trial.exceptions import Declined, Owners, RuledOut, is_deliberate
+from torchconform.published.pytorch import clone
+from torchconform.subjects import Subject, dequantize
+from torchconform.trial.exceptions import Declined, NeedsAWeight, Owners, RuledOut, is_deliberate
+from torchconform.trial.joining import Joining
 
 
 def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
     """The values of a plain tensor or of the subject, as a fresh plain tensor."""
     with torch.no_grad():
         try:
-            values = tensor if is_plain(tensor) else subject.read(tensor)
+            values = tensor if is_plain(tensor) else reader(subject, tensor)(tensor)
         except NotImplementedError as error:
             # No op of the case's was refused, and what the last one gave cannot be checked.
             what = f"a {type(tensor).__name__} of shape {list(tensor.shape)}"
@@ -25,21 +29,99 @@ def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
         return values.detach().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def build(subject: Subject, source: torch.Tensor, owners: Owners) -> torch.Tensor:
-    """Raises `Declined` if the subject chooses not to take this source. A crash in its builder is passed on."""
+def reader(subject: Subject, tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    """A subclass that only has __torch_function__ holds its values itself, and needs no dequantize()."""
+    inherited = all(
+        getattr(type(tensor), name, None) is getattr(torch.Tensor, name)
+        for name in ("dequantize", "__torch_dispatch__")
+    )
+    return as_plain if subject.read is dequantize and inherited else subject.read
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
+
+
+def read_layer(subject: Subject, layer: Any, features: int, dtype: torch.dtype, device: str) -> torch.Tensor:
+    """The values that a layer multiplies by."""
+    if subject.is_layer and not _is_dense_layer(layer):
+        return layers.weight_from_outputs(layer, features, dtype, device)
+    return read(subject, layer.weight)
+
+
+def _is_dense_layer(layer: torch.nn.Module) -> bool:
+    return type(layer) is torch.nn.Linear and is_plain(layer.weight)
+
+
+def convert(subject: Subject, model: torch.nn.Module, owners: Owners) -> torch.nn.Module:
+    """The model with the subject in its linear layers. Raises `Declined` if it takes none of them."""
+    dense_layers = layers.linear_layers(model)
+    if not dense_layers:
+        raise ValueError("the model has no nn.Linear to convert")
+    if not subject.convert:
+        _give_weights(subject, list(dense_layers.values()), owners)
+        return model
+    weights = [layer.weight for layer in dense_layers.values()]
+    _require_that_it_takes(
+        subject, next((w for w in weights if not subject.shapes or subject.shapes(w.shape)), weights[0])
+    )
+    before = {name: _types(layer) for name, layer in dense_layers.items()}
+    with _declining(owners):
+        model = layers.converted(subject.convert, model)
+    changed = [layer for name in dense_layers if _types(layer := model.get_submodule(name)) != before[name]]
+    if not changed:
+        raise Declined("it declines this input: converting leaves the layer as it is")
+    for layer in changed:
+        owners.add_layer(layer)
+    return model
+
+
+def _types(layer: torch.nn.Module) -> tuple[type, type]:
+    return type(layer), type(getattr(layer, "weight", None))
+
+
+def _give_weights(subject: Subject, dense_layers: list[torch.nn.Linear], owners: Owners) -> None:
+    """A layer that the subject declines stays dense."""
+    declined = []
+    for layer in dense_layers:
+        try:
+            layer.weight = torch.nn.Parameter(build(subject, layer.weight.detach(), owners), requires_grad=False)
+        except Declined as error:
+            declined.append(error)
+    if len(declined) == len(dense_layers):
+        raise declined[0]
+
+
+def _require_that_it_takes(subject: Subject, source: torch.Tensor) -> None:
     if subject.dtypes is not None and source.dtype not in subject.dtypes:
         raise RuledOut(f"the subject does not take {source.dtype}")
     if subject.shapes is not None and not subject.shapes(source.shape):
         raise RuledOut(f"the subject does not take the shape {list(source.shape)}")
-    before = source.detach().clone()
+
+
+@contextmanager
+def _declining(owners: Owners) -> Iterator[None]:
     try:
         with _global_state_kept():
-            tensor = subject.build(source)
+            yield
     except Exception as error:
         if not is_deliberate(error, owners):
             raise
-        assert is_same(source, before), "the builder declined its source, but changed it first"
         raise Declined(f"it declines this input: {type(error).__name__}: {error}") from error
+
+
+def build(subject: Subject, source: torch.Tensor, owners: Owners) -> torch.Tensor:
+    """Raises `Declined` if the subject chooses not to take this source. A crash in its builder is passed on."""
+    if subject.is_layer:
+        raise NeedsAWeight
+    _require_that_it_takes(subject, source)
+    before = source.detach().clone()
+    try:
+        with _declining(owners):
+            tensor = subject.build(source)
+    except Declined:
+        assert is_same(source, before), "the builder declined its source, but changed it first"
+        raise
     assert isinstance(tensor, torch.Tensor), f"the builder returned a {type(tensor).__name__}"
     for name in ("shape", "dtype", "device"):
         given, got = getattr(source, name), getattr(tensor, name)
@@ -99,11 +181,18 @@ def require_gradients(subject: Subject, dtype: torch.dtype, device: str, owners:
     if build(subject, source.clone().requires_grad_(), owners).requires_grad:
         return
     weight = build(subject, source, owners).requires_grad_()
-    output = F.linear(torch.ones_like(source), weight)
-    if output.requires_grad:
-        (output * 2).sum().backward()
+    with joining(subject, dtype, device):
+        output = F.linear(torch.ones_like(source), weight)
+        if output.requires_grad:
+            (output * 2).sum().backward()
     if weight.grad is None:
         raise SkipTest("the subject receives no gradient")
+
+
+def joining(subject: Subject, dtype: torch.dtype, device: str) -> AbstractContextManager[object]:
+    if not subject.join:
+        return nullcontext()
+    return Joining(subject.join, type(subject.build(torch.ones(128, 128, dtype=dtype, device=device))))
 
 
 def is_same(first: torch.Tensor, second: torch.Tensor) -> bool:

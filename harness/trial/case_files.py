@@ -77,6 +77,7 @@ def _cases_of(function: Any, name: str, path: Path) -> list[Case]:
             settings=settings,
             compile_in_one_dtype=getattr(module, "COMPILE_IN_ONE_DTYPE", False),
             needs_dynamo=getattr(module, "NEEDS_DYNAMO", False),
+            shared_cause=getattr(module, "SHARED_CAUSE", ""),
         )
         for variant in variants or [""]
     ]

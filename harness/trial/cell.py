@@ -1,6 +1,9 @@
 """What a case is given: a source of tensors, the mode's compiler, and the comparison with the dense twin."""
 
+import copy
 import itertools
+import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -9,14 +12,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from torchconform.checks import rounding
+from torchconform.layers import linear_layers
 from torchconform.plan.catalog import covers
 from torchconform.subjects import Subject
 from torchconform.trial import building
-from torchconform.trial.compare import Difference, Snapshot, can_differ, difference, snapshots
+from torchconform.trial.compare import Difference, Snapshot, can_differ, difference, sketch, snapshots
 from torchconform.trial.evidence import StandInWatch
-from torchconform.trial.exceptions import Owners
+from torchconform.trial.exceptions import Owners, path_through_cases
 from torchconform.trial.modes import Compiler
-from torchconform.verdict.records import Sample
+from torchconform.verdict.records import Events, Problem, Sample, without_details
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,6 +34,7 @@ class Setting(NamedTuple):
     seed: int
     folder: Path
     owners: Owners
+    events: Events
     # The uses that the subject promises.
     promise: tuple[str, ...] = ()
     # For a case that makes many calls, the `Sample.key` of the only one to make.
@@ -40,7 +45,8 @@ class Built(NamedTuple):
     """A subject that the twin read its values from."""
 
     source: torch.Tensor
-    tensor: torch.Tensor
+    # None for the weight of a converted model.
+    tensor: Any
     values: torch.Tensor
 
 
@@ -60,17 +66,18 @@ class Cell:
         self.watch = StandInWatch()
         self.built: list[Built] = []
         self.seen: list[list[Any]] = []
-        self.differences: dict[int, Difference] = {}
+        self.differences: list[Problem] = []
         self.got_subject = False
         # The kinds of thing that were compared and could have differed: "tensors", and "others" such as shapes.
         self.compared: set[str] = set()
-        self.owners = setting.owners
+        self.owners, self.events = setting.owners, setting.events
         # Set by a case that makes many calls: the one that it is about to fail on, and the first refused op.
         self.sample: Sample | None = None
         self.refused_op = ""
         self.only_sample = setting.only_sample
         self._setting, self._twin, self._compiler = setting, twin, compiler
-        self._unused = list(twin.built) if twin else []
+        self._unused = [earlier for earlier in twin.built if earlier.tensor is not None] if twin else []
+        self._converted: list[torch.nn.Module] = list(twin._converted) if twin else []
         self._seeds = itertools.count(setting.seed)
         self._inputs: list[torch.Tensor] = []
         building.seed_generators(setting.seed, self.device)
@@ -129,6 +136,29 @@ class Cell:
         with self.watch.paused():
             return building.read(self.subject, tensor)
 
+    def convert(self, model: torch.nn.Module) -> Any:
+        """A frozen model on the cell's device and in its dtype, with the subject in each nn.Linear that it takes."""
+        self.got_subject = True
+        if not self.is_twin:
+            return self._converted.pop(0)
+        with self.watch.paused():
+            model = model.to(self.device, self.dtype)
+            self._converted.append(building.convert(self.subject, copy.deepcopy(model), self.owners))
+            for name, layer in linear_layers(model).items():
+                values = self.read_layer(self._converted[-1].get_submodule(name), layer.in_features)
+                building.assert_informative(values, layer.weight)
+                self.built.append(Built(layer.weight.detach(), None, values.clone()))
+                self.watch.add(values)
+                layer.weight = torch.nn.Parameter(values)
+            self._converted[-1].requires_grad_(False)
+            return model.requires_grad_(False)
+
+    def read_layer(self, layer: Any, features: int) -> torch.Tensor:
+        """The weight that a layer with so many input features computes with, as a fresh plain tensor."""
+        self.watch.note_read(getattr(layer, "weight", None))
+        with self.watch.paused():
+            return building.read_layer(self.subject, layer, features, self.dtype, self.device)
+
     def compile(self, function: Function, **options: Any) -> Function:
         """The function or module as the cell's mode runs it. The options are `torch.compile`'s."""
         return self._compiler(function, **options) if self._compiler else function
@@ -184,7 +214,7 @@ class Cell:
         if self._twin and step < len(self._twin.seen):
             tolerances = rounding(self.dtype, through), self.subject.tolerance, depth, exact
             if found := difference(parts, self._twin.seen[step], what, *tolerances):
-                self.differences[step] = found
+                self.differences.append(_as_problem(found, step, not isinstance(value, torch.Tensor)))
         return parts
 
     def _versions(self) -> list[int]:
@@ -201,3 +231,18 @@ class Cell:
         # Seeding each draw keeps the two passes in step, whatever random numbers the subject uses.
         torch.default_generator.manual_seed(next(self._seeds))
         return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)
+
+
+def _as_problem(found: Difference, step: int, is_of_a_nest: bool) -> Problem:
+    check, message, wrong = found
+    return Problem(
+        "wrong",
+        check,
+        message,
+        step,
+        gist=message if wrong is None else without_details(message),
+        sketch=None if wrong is None else sketch(wrong),
+        explained_by=0 if wrong is None else wrong.explained_by,
+        path=path_through_cases(reversed(list(traceback.walk_stack(sys._getframe())))),
+        is_of_a_nest=is_of_a_nest,
+    )

@@ -95,10 +95,11 @@ def difference(
     return None
 
 
-def sketch(values: torch.Tensor, tolerance: float) -> Sketch:
+def sketch(wrong: WrongValues) -> Sketch:
     """Each value goes into one of the projections, with a random sign."""
     generator = torch.Generator().manual_seed(0)
-    flat = values.detach().cpu().double().flatten()
+    flat = wrong.values.detach().cpu().double().flatten()
     signs, places = (torch.randint(high, flat.shape, generator=generator) for high in (2, _PROJECTIONS))
     projections = flat.new_zeros(_PROJECTIONS).index_add_(0, places, flat * (2 * signs - 1))
-    return Sketch(projections.tolist(), max(tolerance, rounding(values.dtype)))
+    size = float(wrong.right.detach().double().nan_to_num(0, 0, 0).square().mean().sqrt())
+    return Sketch(projections.tolist(), max(wrong.tolerance, rounding(wrong.values.dtype)), size, wrong.tolerance)

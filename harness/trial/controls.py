@@ -16,7 +16,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from torchconform.subjects import BUILT_IN, Subject
+from torchconform.published import BUILT_IN
+from torchconform.subjects import Subject
 from torchconform.verdict.records import Control
 
 

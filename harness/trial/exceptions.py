@@ -6,6 +6,8 @@ import inspect
 import re
 import sys
 import traceback
+from bdb import BdbQuit
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,19 +16,19 @@ from unittest import SkipTest
 
 import torch
 
-from torchconform.checks import WrongValues
-from torchconform.reports.format.results import DOES_NOT_APPLY
+from torchconform.checks import WrongValues, is_plain
+from torchconform.reports.format.results import DOES_NOT_APPLY, NEEDS_A_WEIGHT
+from torchconform.reports.text import short_location
 from torchconform.trial.case_files import MODULE_PREFIX
 from torchconform.trial.compare import sketch
-from torchconform.trial.observer import short_location
-from torchconform.verdict.records import Problem, without_details
+from torchconform.verdict.records import BREAKPOINT, Problem, without_details
 
 # What PyTorch raises once every handler has returned NotImplemented.
 UNANSWERED = re.compile("Multiple dispatch failed|no implementation found for")
 # An operator such as + turns any TypeError into this one, so it may hide a refusal or a crash.
 _FROM_AN_OPERATOR = re.compile("unsupported operand type|not supported between instances")
 _COMPILER = ("torch._dynamo", "torch._inductor")
-_HOOKS = ("__torch_function__", "__torch_dispatch__")
+HOOKS = ("__torch_function__", "__torch_dispatch__")
 
 
 class Declined(NotImplementedError):
@@ -39,6 +41,11 @@ class RuledOut(Declined):
     """The fields of its `Subject` say so."""
 
     check = "ruled out"
+
+
+class NeedsAWeight(SkipTest):
+    def __init__(self) -> None:
+        super().__init__("it is about a weight of the dense shape, and the subject is a whole layer")
 
 
 class Owner(enum.Enum):
@@ -68,6 +75,12 @@ class Owners:
             self.find_subclasses()
             if built.__module__.startswith("torch.") and built is not torch.nn.Parameter:
                 self._packages.add(built.__module__.rpartition(".")[0])
+
+    def add_layer(self, layer: torch.nn.Module) -> None:
+        self._add_packages([type(layer).__module__])
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            if not is_plain(tensor):
+                self.add(type(tensor))
 
     def _add_packages(self, modules: Iterable[str]) -> None:
         self._packages |= {name.partition(".")[0] for name in modules} - {"torch", "torchconform", "functools"}
@@ -115,40 +128,68 @@ def is_deliberate(error: BaseException, owners: Owners) -> bool:
 
 def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_refusal: bool = True) -> Problem:
     """Tell a broken rule, a refusal, a rule that does not apply and any other exception apart."""
+    path = path_through_cases(traceback.walk_tb(error.__traceback__))
+    return replace(_problem_from(error, case_file, owners, may_be_refusal), path=path)
+
+
+def path_through_cases(stack: Iterable[tuple[FrameType, int]]) -> tuple[tuple[str, int], ...]:
+    """The lines that are in files of cases, or in the helpers that those use."""
+    homes = (MODULE_PREFIX, "torchconform.cases.", "torchconform.checks", "torchconform.explore.pool")
+    return tuple(
+        (frame.f_code.co_filename, line)
+        for frame, line in stack
+        if str(frame.f_globals.get("__name__")).startswith(homes)
+    )
+
+
+def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_refusal: bool) -> Problem:
     line = next((e.tb_lineno for e in _entries(error) if e.tb_frame.f_code.co_filename == str(case_file)), 0)
     root = _unwrapped(error)
     entries = _entries(root) or _entries(error)
     last, name = entries[-1], type(root).__name__
     owner, origin = owners(last.tb_frame), _name(last)
     # The first line, with those that only go on with its sentence.
-    first_line = re.split(r"\n(?![a-z]+ [a-z])|(?<![a-z,])\n", str(root).strip())[0].replace("\n", " ")
+    first_line = re.split(r"(?<!:)\n(?![a-z]+ [a-z])|(?<![a-z,:])\n", str(root).strip())[0]
+    first_line = " ".join(first_line.split())
     said = re.sub(r"\x1b\[\d+m", "", first_line)[:500]
     message, text = f"{name}: {said}", "".join(traceback.format_exception(error))[-6000:]
     gist = _gist(said, owners)
 
     if isinstance(root, Declined):
         return Problem("unsupported", root.check, said, line=line, cause=without_details(said))
+    if isinstance(root, BdbQuit):
+        return Problem(
+            "error", BREAKPOINT, said or "a debugger was started", line=line, cause="It stops at a breakpoint"
+        )
+    if isinstance(root, NeedsAWeight):
+        return Problem("not_run", NEEDS_A_WEIGHT, f"the rule does not apply: {said}", line=line)
     if _ran_out_of_memory(error):
-        return Problem("error", "out of memory", message, line=line, cause="it ran out of memory", traceback=text)
+        return Problem("error", "out of memory", message, line=line, cause="It runs out of memory", traceback=text)
     if _is_the_cases_own(entries, owners):
         if isinstance(root, SkipTest) or _is_pytests(root, "Skipped"):
             return Problem("not_run", DOES_NOT_APPLY, f"the rule does not apply: {said}", line=line)
         if isinstance(root, AssertionError) or _is_pytests(root, "Failed"):
             said = said or f"{traceback.extract_tb(last)[0].line} failed"
-            values = sketch(root.values, root.tolerance) if isinstance(root, WrongValues) else None
+            values = sketch(root) if isinstance(root, WrongValues) else None
             broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
             return replace(broken, explained_by=root.explained_by if isinstance(root, WrongValues) else 0)
     if may_be_refusal and looks_like_refusal(root, owners):
         refusal = Problem("unsupported", "refusal", message, line=line, origin=origin, traceback=text)
         return replace(refusal, cause=without_details(message), refused_op=refused_op(root, owners))
 
-    own = [entry for entry in entries if owners(entry.tb_frame) is Owner.SUBJECT]
-    if own and _name(own[-1]) not in _HOOKS:
-        cause = f"{name} at {short_location(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)}"
-    else:
-        cause = f"{name}: {without_details(said)}"
+    own = [
+        entry for entry in entries + _entries(root.__cause__ or Exception()) if owners(entry.tb_frame) is Owner.SUBJECT
+    ]
+    places = [short_location(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in own]
+    place = places[-1] if places else ""
     if isinstance(root, RecursionError):
-        origin = gist = ""  # The function in which the stack overflows is chance.
+        # Where in the cycle the stack overflows is chance.
+        origin = gist = ""
+        place = min((each for each, count in Counter(places).items() if count > 5), default=place)
+    # A line that passes on whichever op it is given can fail in many ways.
+    passes_ops_on = own and op_given_to(own[-1].tb_frame) and not _is_raise(own[-1]) and isinstance(root, RuntimeError)
+    words = f": {without_details(said)}" if gist and (passes_ops_on or not place) else ""
+    cause = f"The subclass raises {name} at {place}{words}" if place else f"A call raises {name}{words}"
     # PyTorch's C++ leaves no frame, so its errors seem to come from the line that called it.
     by_torch = owner is Owner.TORCH or (isinstance(root, RuntimeError) and not _is_raise(last))
     return Problem(
@@ -161,6 +202,8 @@ def problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_r
         cause=cause,
         traceback=text,
         raised_by_torch=by_torch,
+        place=place,
+        is_deliberate=is_deliberate(root, owners),
     )
 
 
@@ -185,12 +228,15 @@ def op_given_to(frame: FrameType) -> str:
     given = inspect.getargvalues(frame)
     for value in (given.locals.get(name) for name in given.args):
         if issubclass(type(value), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            # The overload is left out, unless it is the one for out=, which needs a handler of its own.
-            name = str(value)
-            return name if name.endswith("out") else ".".join(name.split(".")[:2])
-        if frame.f_code.co_name in _HOOKS and inspect.isroutine(value):
+            return name_of_op(value)
+        if frame.f_code.co_name in HOOKS and inspect.isroutine(value):
             return str(torch.overrides.resolve_name(value) or value.__name__)
     return ""
+
+
+def name_of_op(op: object) -> str:
+    """The overload is left out, unless it is the one for out=, which needs a handler of its own."""
+    return str(op) if str(op).endswith("out") else ".".join(str(op).split(".")[:2])
 
 
 def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:

@@ -63,8 +63,8 @@ def capture_graphs(attempt: Attempt) -> Trial:
         if torch.Tag.nondeterministic_seeded not in tags:
             scripts[_script(graph, inputs)] = None
 
-    replace(attempt, compiler=Compiler(graph_recorder(keep)), rounds=1).run()
-    return Trial(finished=True, scripts=list(scripts))
+    trial = replace(attempt, compiler=Compiler(graph_recorder(keep)), rounds=1).run()
+    return Trial(finished=trial.finished, scripts=list(scripts))
 
 
 def try_graphs(attempt: Attempt, captured: Trial) -> Trial:

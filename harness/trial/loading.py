@@ -1,4 +1,4 @@
-"""From a subject's name to a subject that is known to work at all."""
+"""From a subject's name to the subject, and to the modules that are its own."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -15,15 +14,14 @@ from typing import Any
 
 import torch
 
-from torchconform.checks import is_plain
-from torchconform.plan.catalog import DTYPES
+from torchconform.published import BUILT_IN
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
-from torchconform.subjects import BUILT_IN, Subject, dequantize
+from torchconform.subjects import Subject
 from torchconform.trial.exceptions import is_installed, tensor_subclasses
 
 # The shape of an ordinary case's weight. Block quantizers take it, and it is not square.
-_SHAPE = (256, 128)
+SHAPE = (256, 128)
 
 
 def describe_error(error: BaseException) -> str:
@@ -33,8 +31,7 @@ def describe_error(error: BaseException) -> str:
 def subject_attribute(name: str) -> object:
     module_name, _, attribute = name.partition(":")
     try:
-        with _no_bytecode_for_fresh_edits():
-            return functools.reduce(getattr, attribute.split("."), importlib.import_module(module_name))
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module_name))
     except BaseException as error:  # sys.exit and pytest.importorskip raise no Exception.
         raise UsageError(f"cannot import the subject {name}: {describe_error(error)}") from error
 
@@ -49,14 +46,16 @@ def load_subject(name: str) -> Subject:
     return Subject(found)
 
 
-def import_subject(name: str) -> list[ModuleType]:
-    """Returns the modules that are the subject's own: those of a package with a tensor subclass, and the user's."""
-    earlier = set(sys.modules)
+def import_subject(name: str, earlier: set[str]) -> list[ModuleType]:
+    """Returns the modules that are the subject's own: those of a package with a tensor subclass, and the user's.
+
+    Those named in `earlier` were there before any of the subject's.
+    """
     subject = load_subject(name)
     if name in BUILT_IN:
         # A built-in subject imports its package when it is first built. `try_subject` reports a failure.
         with contextlib.suppress(Exception):
-            subject.build(torch.ones(_SHAPE))
+            subject.build(torch.ones(SHAPE))
     homes = [name.partition(":")[0], *(cls.__module__ for cls in tensor_subclasses())]
     packages = {home.partition(".")[0] for home in homes} - {"torch"}
     imported = {key: module for key, module in sys.modules.items() if key not in earlier and type(module) is ModuleType}
@@ -72,8 +71,23 @@ def is_users_module(module: object) -> bool:
     return top not in ("torch", "torchconform") and not is_installed(top, file) and not is_kernel
 
 
-@contextlib.contextmanager
-def _no_bytecode_for_fresh_edits() -> Iterator[None]:
+def origins(modules: dict[str, Any]) -> tuple[set[Path], dict[str, Path]]:
+    """The folders of the modules that may be edited, and the files of the installed ones."""
+    files = {name: vars(module).get("__file__") for name, module in modules.items() if type(module) is ModuleType}
+    installed = {
+        name: Path(file) for name, file in files.items() if file and is_installed(name.partition(".")[0], file)
+    }
+    own = [
+        Path(file).parent
+        for name, file in files.items()
+        if file and name not in installed and is_users_module(modules[name])
+    ]
+    return {
+        folder for folder in own if folder.parent not in own or not (folder.parent / "__init__.py").exists()
+    }, installed
+
+
+def write_no_bytecode_for_fresh_edits() -> None:
     """Python trusts a .pyc whose source has the same size and second, so it would miss a quick second edit."""
     write = SourceFileLoader.set_data
 
@@ -82,48 +96,3 @@ def _no_bytecode_for_fresh_edits() -> Iterator[None]:
             write(loader, *arguments, **options)
 
     SourceFileLoader.set_data = set_data  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        SourceFileLoader.set_data = write  # type: ignore[method-assign]
-
-
-def try_subject(name: str, device: str) -> list[str]:
-    """Build an ordinary weight and read it back. Returns the dtypes in which it can be built."""
-    subject, failures, taken = load_subject(name), [], list[str]()
-    dtypes = [dtype for dtype in DTYPES if subject.dtypes is None or getattr(torch, dtype) in subject.dtypes]
-    if not dtypes:
-        raise UsageError(f"the dtypes of the subject {name} include none of torch.{', torch.'.join(DTYPES)}")
-    for dtype in dtypes:
-        try:
-            tensor = subject.build(torch.randn(_SHAPE, dtype=getattr(torch, dtype), device=device))
-        except BaseException as error:
-            failures.append(describe_error(error))
-        else:
-            if not taken:
-                _check_built(name, subject, tensor)
-            # Returning a plain tensor is a way to decline a dtype.
-            if name == "dense" or not is_plain(tensor):
-                taken.append(dtype)
-    if not taken:
-        shape = list(_SHAPE)
-        raise UsageError(f"the subject {name} cannot be built from a {device} tensor of shape {shape}: {failures[0]}")
-    return taken
-
-
-def _check_built(name: str, subject: Subject, tensor: object) -> None:
-    if not isinstance(tensor, torch.Tensor) or (is_plain(tensor) and name != "dense"):
-        raise UsageError(f"the subject {name} returned a {type(tensor).__name__}, not a tensor subclass")
-    if tensor.shape != _SHAPE:
-        raise UsageError(f"the subject {name} turned the shape {list(_SHAPE)} into {list(tensor.shape)}")
-    reader = "dequantize()" if subject.read is dequantize else "its read function"
-    advice = "Define dequantize(), or give a torchconform.Subject(build, read=...)"
-    try:
-        values = subject.read(tensor)
-    except Exception as error:
-        raise UsageError(f"cannot read the subject {name} back: {reader} raised {describe_error(error)}") from error
-    if not isinstance(values, torch.Tensor) or not is_plain(values):
-        kind = type(values).__name__
-        raise UsageError(f"cannot read the subject {name} back: {reader} gave a {kind}, not a plain tensor. {advice}")
-    if values.shape != _SHAPE:
-        raise UsageError(f"the subject {name} of shape {list(_SHAPE)} reads back with shape {list(values.shape)}")

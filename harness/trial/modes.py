@@ -23,6 +23,8 @@ class Compiler:
             self._graphs += 1
             return compiled
 
+        # Dynamo names the backend in its messages.
+        counting.__name__ = str(mode)
         self._backend = counting
 
     @property

@@ -1,7 +1,6 @@
 """Watching Dynamo. What is known of its log lines is known here alone, and the canary checks it."""
 
 import logging
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from torchconform.reports.format.results import CompilerEvent
+from torchconform.reports.text import short_location
 from torchconform.trial.modes import Compiler
 from torchconform.verdict.records import Events
 
@@ -19,12 +19,6 @@ _LOGGERS = (
     "torch._dynamo.exc.__graph_breaks",
     "torch._dynamo.guards.__recompiles",
 )
-
-
-def short_location(file: str, line: object) -> str:
-    """A place in the code, without the part of the path that differs between machines."""
-    installed = file.partition(f"site-packages{os.sep}")[2]
-    return f"{installed or os.sep.join(file.split(os.sep)[-2:])}:{line}"
 
 
 def _graph_break(text: str) -> CompilerEvent:

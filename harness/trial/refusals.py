@@ -81,7 +81,7 @@ class _Watch:
         problem = self._attempt.classify(error, may_be_refusal=believable)
         if problem.check == "refusal" and self._damaged:
             message = f"it refused the call, but changed its inputs first: {problem.message}"
-            cause = "a refused call changes its inputs"
+            cause = "A call that is refused changes its inputs first"
             return replace(problem, outcome="wrong", check="damaged inputs", message=message, cause=cause)
         return problem
 

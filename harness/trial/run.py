@@ -10,15 +10,14 @@ import torch
 
 from torchconform.plan.catalog import Case
 from torchconform.subjects import Subject
-from torchconform.trial import pinning
+from torchconform.trial import building, pinning
 from torchconform.trial.assertions import Reached
 from torchconform.trial.case_files import function_of
 from torchconform.trial.cell import Built, Cell, Setting
-from torchconform.trial.compare import sketch
 from torchconform.trial.exceptions import Owners, problem_from
 from torchconform.trial.modes import Compiler
 from torchconform.trial.observer import watching
-from torchconform.verdict.records import ROUNDS, Problem, Sample, Trial, without_details
+from torchconform.verdict.records import ROUNDS, Problem, Sample, Trial
 
 
 def seed_for(case: Case, dtype: str, round: int) -> int:
@@ -43,7 +42,7 @@ class Attempt:
     built: list[Built] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.owners = Owners(self.subject.build)
+        self.owners = Owners(self.subject.convert or self.subject.build)
 
     def classify(self, error: BaseException, may_be_refusal: bool = True) -> Problem:
         return problem_from(error, self.case.path, self.owners, may_be_refusal)
@@ -68,7 +67,15 @@ class Attempt:
         function, seed = function_of(self.case), seed_for(self.case, self.dtype, round)
         dtype = getattr(torch, self.dtype)
         setting = Setting(
-            self.subject, dtype, self.device, seed, self.folder, self.owners, self.promise, self.only_sample
+            self.subject,
+            dtype,
+            self.device,
+            seed,
+            self.folder,
+            self.owners,
+            trial.events,
+            self.promise,
+            self.only_sample,
         )
         cell = twin = Cell(setting)
         try:
@@ -80,7 +87,8 @@ class Attempt:
             if not self.compiler:
                 Reached.kinds.clear()
             cell = Cell(setting, twin, self.compiler)
-            function(cell)
+            with building.joining(self.subject, dtype, self.device):
+                function(cell)
         except BaseException as error:  # pytest.skip, pytest.raises and sys.exit raise no Exception.
             trial.finished = False
             ending = [_about(cell.sample, replace(classify(error), step=len(cell.seen), in_twin=cell.is_twin))]
@@ -90,29 +98,14 @@ class Attempt:
             has_own_evidence = self.case.settings.own_twin and cell.compared
             ending = _lack_of_evidence(cell, twin) if round == 0 and not has_own_evidence else []
         self.built += cell.built if self.case.settings.own_twin else twin.built
-        return _differences(cell) + ending
+        return cell.differences + ending
 
 
 def _about(sample: Sample | None, problem: Problem) -> Problem:
     if sample is None:
         return problem
     message = f"{problem.message}\nThe call: {sample.call}"
-    return replace(problem, message=message, cause=sample.cause or problem.cause, sample=sample)
-
-
-def _differences(cell: Cell) -> list[Problem]:
-    return [
-        Problem(
-            "wrong",
-            check,
-            message,
-            step,
-            gist=message if wrong is None else without_details(message),
-            sketch=None if wrong is None else sketch(wrong.values, wrong.tolerance),
-            explained_by=0 if wrong is None else wrong.explained_by,
-        )
-        for step, (check, message, wrong) in cell.differences.items()
-    ]
+    return replace(problem, message=message, sample=sample)
 
 
 def _lack_of_evidence(cell: Cell, twin: Cell) -> list[Problem]:

@@ -1,5 +1,6 @@
 """Judging the compiler's behaviour: graph breaks, and the number of graphs, against the controls'."""
 
+import re
 from dataclasses import replace
 
 from torchconform.plan.catalog import Settings
@@ -8,6 +9,12 @@ from torchconform.reports.format.results import CellResult, CompilerEvent, Count
 from torchconform.verdict.records import Control, Problem, TrialKey, Trials, without_details
 
 COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
+_GUARDS = {
+    "metadata of __tensor_flatten__": "the metadata of __tensor_flatten__ differs",
+    "size mismatch": "a size differs, which the subclass has fixed to one value",
+    "stride mismatch": "a stride differs, which the subclass has fixed to one value",
+}
+_VARIABLE = r"\b\w+(\.\w+|\[[^]]*\])*(?=\.\w+\b)"
 
 
 def problems_of(key: TrialKey, settings: Settings, trials: Trials) -> list[Problem]:
@@ -43,15 +50,23 @@ def add_events(result: CellResult, settings: Settings, trials: Trials) -> None:
     if not (events.graph_breaks or events.recompiles):
         return
     result.graph_breaks = [
-        replace(event, in_control=_control_breaks_too(event, key, trials)) for event in events.graph_breaks
+        _shared_with(event, _control_that_breaks_too(event, key, trials)) for event in events.graph_breaks
     ]
     over_budget = bool(_recompiles(key, settings, trials))
     is_excused = not over_budget and all(event.in_control for event in result.graph_breaks)
     plain = trials[_yardsticks(result.mode)[0] if is_excused else TrialKey(result.mode, Control.PLAIN)]
     result.plain = Counts(plain.graphs, len(plain.events.graph_breaks), len(plain.events.recompiles))
+    needed = trials[key].first_graphs - settings.spare_graphs
+    as_dear = (each.control for each in _yardsticks(result.mode) if trials[each].first_graphs >= needed)
+    control = None if over_budget or not events.recompiles else next(as_dear, Control.PLAIN)
     result.recompiles = [
-        replace(event, in_control=not over_budget or event in plain.events.recompiles) for event in events.recompiles
+        _shared_with(event, Control.PLAIN if event in plain.events.recompiles else control)
+        for event in events.recompiles
     ]
+
+
+def _shared_with(event: CompilerEvent, control: Control | None) -> CompilerEvent:
+    return replace(event, in_control=control is not None, control=control.value if control else "")
 
 
 def _yardsticks(mode: str) -> list[TrialKey]:
@@ -69,7 +84,7 @@ def _graph_breaks(key: TrialKey, settings: Settings, trials: Trials) -> list[Pro
     refused = any(event.reason.startswith("NotImplementedError") for event in trial.events.graph_breaks)
     # A break is logged at the case's line first, and then at the subject's own, which says more.
     for event in reversed(trial.events.graph_breaks):
-        shared = key.control is not None or _control_breaks_too(event, key, trials)
+        shared = key.control is not None or _control_that_breaks_too(event, key, trials)
         if shared and settings.may_break and trial.graphs:
             continue
         problems.append(
@@ -78,37 +93,49 @@ def _graph_breaks(key: TrialKey, settings: Settings, trials: Trials) -> list[Pro
                 "graph break",
                 f"graph break at {event.location}: {event.reason}",
                 origin=_kind(event) if shared else f"{event.reason} at {event.location}",
-                cause=f"graph break: {without_details(event.reason)}",
+                cause=f"Dynamo breaks the graph: {without_details(event.reason)}",
+                title=f"Dynamo breaks the graph at {event.location}: {event.reason}",
             )
         )
     return problems
 
 
-def _control_breaks_too(event: CompilerEvent, key: TrialKey, trials: Trials) -> bool:
+def _control_that_breaks_too(event: CompilerEvent, key: TrialKey, trials: Trials) -> Control | None:
     def alike(key: TrialKey) -> list[CompilerEvent]:
         return [other for other in trials[key].events.graph_breaks if _kind(other) == _kind(event)]
 
-    for theirs in map(alike, _yardsticks(key.mode)):
+    for yardstick in _yardsticks(key.mode):
+        theirs = alike(yardstick)
         # The same break can be located inside the subject's __torch_function__, so counts decide first.
         if len(alike(key)) <= len(theirs) or any(other.location == event.location for other in theirs):
-            return True
-    return False
+            return yardstick.control
+    return None
 
 
 def _recompiles(key: TrialKey, settings: Settings, trials: Trials) -> list[Problem]:
     trial = trials[key]
     events = trial.events.recompiles
     reason = f"{events[-1].reason} (at {events[-1].location})" if events else "other frames were compiled"
-    cause = f"recompile: {without_details(events[-1].reason)}" if events else reason
+    cause = _cause_of_recompile(events[-1].reason) if events else "Dynamo compiles the subclass's own functions"
     if key.control is None and (events or trial.first_graphs > trial.regions):
         budget = graph_budget(key.mode, settings, trials, enough=trial.first_graphs)
         if trial.first_graphs > budget:
             message = f"{trial.first_graphs} graphs, where the controls allow {budget}: {reason}"
+            if trial.graphs > trial.first_graphs:
+                message += f"\nA second set of inputs then brought that to {trial.graphs} in all."
             return [Problem("wrong", "recompile", message, origin="budget", cause=cause)]
     if trial.graphs > trial.first_graphs:
         message = f"it compiled again for a second, equivalent input: {reason}"
         return [Problem("wrong", "recompile", message, origin="second round", gist=cause, cause=cause, round=1)]
     return []
+
+
+def _cause_of_recompile(guard: str) -> str:
+    """A guard names the case's own variables, so it reads otherwise in each case that one defect fails."""
+    for words, what in _GUARDS.items():
+        if words in guard:
+            return f"Dynamo compiles again because {what}"
+    return f"Dynamo compiles again because this guard fails: {without_details(re.sub(_VARIABLE, 'it', guard))}"
 
 
 def _kind(event: CompilerEvent) -> str:

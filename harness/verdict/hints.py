@@ -3,7 +3,7 @@
 import re
 
 from torchconform.plan.catalog import Case
-from torchconform.verdict.records import Problem
+from torchconform.verdict.records import Culprit, Fault, Problem
 
 # By words in the failure's message. The first that matches is used.
 _HINTS = {
@@ -19,13 +19,27 @@ _HINTS = {
     "hold no sizes, values or identities.",
     "size mismatch": "Keep sizes symbolic: int(size), or a branch on one, fixes it to a single value.",
 }
+_FOR_A_FAULT = {
+    Fault.IGNORED: "Pass every argument on, however the caller spells it.",
+    Fault.LOST_WRITE: "A fallback that dequantizes its arguments writes to a temporary. Store the result, or raise "
+    "NotImplementedError for an op that writes.",
+    Fault.CHANGES_INPUT: "Tensor.float() and Tensor.contiguous() may return their input, so never write to those.",
+    Fault.NO_VIEW: "A view must share every inner tensor with its base.",
+    Fault.SHARES: "Copy every inner tensor that a write can change, even one that this op leaves as it is.",
+    Fault.REBINDS: "Write into the inner tensors with copy_, and do not assign new ones.",
+}
+# These are broken whatever the case is about.
+_COMPILER_RULES = {
+    "graph break": "Code that uses the subclass compiles without a graph break.",
+    "recompile": "The subclass costs no more graphs than a plain tensor or a minimal wrapper does.",
+}
 # Rounding activations to four bits loses about this much. More is no rounding.
 _LARGEST_LIKELY_TOLERANCE = 0.15
 
 
-def tolerance_advice(problems: list[Problem], wrong_call: str) -> str:
+def tolerance_advice(problems: list[Problem], culprit: Culprit | None) -> str:
     """Nothing, unless a tolerance would explain every one of a trial's problems. It must not excuse a lossy copy."""
-    if wrong_call and not re.search("linear|mm|mv|matmul|einsum|conv|attention", wrong_call):
+    if culprit and not re.search("linear|mm|mv|matmul|einsum|conv|attention", culprit.call):
         return ""
     if not problems or not all(0 < problem.explained_by <= _LARGEST_LIKELY_TOLERANCE for problem in problems):
         return ""
@@ -36,9 +50,15 @@ def tolerance_advice(problems: list[Problem], wrong_call: str) -> str:
     )
 
 
-def hint_for(problem: Problem, stage: str, case: Case) -> str:
+def rule_for(problem: Problem, case: Case) -> str:
+    """The rule that was broken."""
+    is_about_graphs = case.settings.counts_only or (case.needs_dynamo and problem.check == "recompile")
+    return case.rule if is_about_graphs else _COMPILER_RULES.get(problem.check, case.rule)
+
+
+def hint_for(problem: Problem, stage: str, case: Case, culprit: Culprit | None) -> str:
     if stage == "eager" or case.settings.counts_only:
-        return case.hint
+        return _FOR_A_FAULT.get(culprit.fault, case.hint) if culprit else case.hint
     general = next((hint for words, hint in _HINTS.items() if words in problem.message), "")
     # The case's own hint is about its rule, and says nothing of an exception from inside the compiler.
-    return general or (case.hint if problem.outcome == "wrong" else "")
+    return general or (case.hint if problem.outcome == "wrong" and rule_for(problem, case) == case.rule else "")

@@ -1,37 +1,36 @@
 """From a cell's trials to its outcome. An outcome that does not fail the run needs evidence; the rest fail."""
 
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from torchconform.plan.catalog import Case
 from torchconform.plan.modes import OTHER_MODES
 from torchconform.reports.format.results import STAGES, CellId, CellResult
+from torchconform.reports.text import headline
+from torchconform.verdict.causes import wording
 from torchconform.verdict.compiling import COMPILER_CHECKS, add_events, problems_of
-from torchconform.verdict.hints import hint_for, tolerance_advice
+from torchconform.verdict.hints import hint_for, rule_for, tolerance_advice
 from torchconform.verdict.limits import control_that_fails_alike, inductor_bug
 from torchconform.verdict.records import (
     Control,
     Problem,
     Purpose,
-    Sample,
     TrialKey,
     Trials,
     TrialsOfSample,
-    without_details,
 )
 
 # The outcome is the first of these that one of the cell's problems earns.
 _PRECEDENCE = ("timeout", "crash", "wrong", "error", "unsupported", "torch_limit", "not_run")
 SECOND_ROUND = "with a second set of inputs, "
-PYTORCH_BUG = "a bug in PyTorch"
 
 
 class Verdict(NamedTuple):
     result: CellResult
     # For a bug in Inductor, a script that shows it with torch alone.
     torch_script: str = ""
-    sample: Sample | None = None
+    # The problem that decided the outcome.
+    problem: Problem | None = None
 
 
 def judge(cell: CellId, case: Case, trials: Trials) -> Verdict:
@@ -39,21 +38,21 @@ def judge(cell: CellId, case: Case, trials: Trials) -> Verdict:
     trial = trials[TrialKey(cell.mode)]
     result = CellResult(*cell, "pass", rule=case.rule, graphs=trial.graphs, note=trial.note)
     assessed = [_assess(problem, cell, case, trials) for problem in _problems(cell.mode, case, trials)]
-    script, sample = "", None
+    script, problem = "", None
     if assessed:
         # Among equals the first is taken, and a trial lists the checks on values first.
         problem, stage = min(assessed, key=lambda pair: _PRECEDENCE.index(pair[0].outcome))
         again = SECOND_ROUND if problem.round and problem.check not in COMPILER_CHECKS else ""
         result.outcome, result.check, result.message = problem.outcome, problem.check, again + problem.message
         result.cause, result.refused_op = problem.cause, problem.refused_op
-        sample = problem.sample
+        result.title = problem.title or (headline(problem.message) if problem.outcome == "unsupported" else "")
         if result.failed:
             script = _explain_failure(result, problem, stage, case, _about(problem, cell.mode, trials))
     else:
         result.only_inspected, result.refused_op = not trial.computed, trial.refused_op
     if result.outcome not in ("unsupported", "not_run"):
         add_events(result, case.settings, trials)
-    return Verdict(result, script, sample)
+    return Verdict(result, script, problem)
 
 
 def _about(problem: Problem, mode: str, trials: Trials) -> Trials:
@@ -84,7 +83,13 @@ def _assess(problem: Problem, cell: CellId, case: Case, trials: Trials) -> tuple
         return problem, ""
     if problem.in_twin and any(map(problem.is_like, trials[TrialKey("eager", Control.PLAIN)].problems)):
         message = f"the case is broken, since it fails for plain tensors too: {problem.message}"
-        return replace(problem, outcome="error", check="broken case", message=message, cause=case.name), "eager"
+        return replace(
+            problem,
+            outcome="error",
+            check="broken case",
+            message=message,
+            cause=f"The case {case.name} fails for plain tensors too",
+        ), "eager"
     problem = _as_in_eager(problem, case, trials)
     if problem.outcome == "unsupported" and problem in _problems("eager", case, trials):
         return problem, "eager"
@@ -102,8 +107,8 @@ def _assess(problem: Problem, cell: CellId, case: Case, trials: Trials) -> tuple
     if not alike:
         return problem, stage
     control, theirs = alike
-    message = f"{control.value} fails here too: {theirs.message}"
-    return replace(problem, outcome="torch_limit", message=message, cause=_cause(theirs, stage, case)), stage
+    message, words = f"{control.value} fails here too: {theirs.message}", wording(theirs, stage, case)
+    return replace(problem, outcome="torch_limit", message=message, cause=words.cause, title=words.title), stage
 
 
 def _as_in_eager(problem: Problem, case: Case, trials: Trials) -> Problem:
@@ -128,33 +133,26 @@ def _first_stage(problem: Problem, mode: str, case: Case, trials: Trials) -> tup
 
 def _explain_failure(result: CellResult, problem: Problem, stage: str, case: Case, trials: Trials) -> str:
     """Add the stage, the cause and a hint. Returns the script that shows a bug in Inductor, if that is the cause."""
-    result.stage, result.traceback = stage, problem.traceback
-    result.cause, result.hint = _cause(problem, stage, case), hint_for(problem, stage, case)
+    is_searched = stage == "eager" and not problem.is_deliberate and not problem.in_twin
+    is_searched &= problem.check.startswith("raised") or (problem.outcome == "wrong" and not problem.cause)
+    words = wording(
+        problem, stage, case, trials[TrialKey("eager", None, Purpose.FIND_WRONG_CALL)] if is_searched else None
+    )
+    result.stage, result.traceback, result.output = stage, problem.traceback, trials[TrialKey(result.mode)].output
+    result.cause, result.title, result.harm = words.cause, words.title, words.harm
+    result.rule, result.hint = rule_for(problem, case), hint_for(problem, stage, case, words.culprit)
     if stage == "inductor" and (bug := inductor_bug(problem, trials)):
-        result.cause = f"{PYTORCH_BUG}: {bug[0].cause}"
+        result.cause, result.title = f"The bug is PyTorch's: {bug[0].cause}", ""
         result.message += f"\nThe bug is PyTorch's, and not the subject's. With plain tensors alone, {bug[0].message}"
         result.hint = "Report it to PyTorch: the repro needs only torch. Until it is fixed, compute this another way."
         return bug[1]
-    if stage == "eager" and problem.outcome == "wrong" and problem.check != "damaged inputs" and not problem.sample:
-        # Finding the call repeats each one, which ranks cannot do with collectives.
-        call = trials[TrialKey("eager", None, Purpose.FIND_WRONG_CALL)].wrong_call if case.settings.ranks == 1 else ""
-        if advice := tolerance_advice(trials[TrialKey("eager")].problems, call):
-            result.message += f"\n{advice}"
-            result.cause, result.hint = "its products are slightly off, by more than its tolerance", ""
-        elif call:
-            result.cause = f"{call}() gives a wrong result"
+    if (
+        is_searched
+        and not problem.sample
+        and (advice := tolerance_advice(trials[TrialKey("eager")].problems, words.culprit))
+    ):
+        result.message += f"\n{advice}"
+        result.cause, result.title, result.hint = "Its products are slightly off, by more than its tolerance", "", ""
+    elif words.remark:
+        result.message += f"\n{words.remark}"
     return ""
-
-
-def _cause(problem: Problem, stage: str, case: Case) -> str:
-    if problem.cause:
-        return problem.cause
-    topic = case.name.partition(".")[0]
-    if problem.check == "assertion":
-        # Words alone name one defect wherever it shows. Numbers do not, so the topic narrows those down.
-        words = without_details(problem.message)
-        what, colon, _ = words.partition(": ")
-        return words if not re.search(r"\d", problem.message) else f"{topic}: {what}{colon and ' is wrong'}"
-    if problem.check in ("checked nothing", "compiled nothing"):
-        return problem.message
-    return f"{topic}: wrong {problem.check}, from {STAGES.get(stage, stage)} on"

@@ -4,10 +4,10 @@ import math
 
 from torchconform.plan.catalog import Settings
 from torchconform.verdict.compiling import problems_of
-from torchconform.verdict.records import Control, Problem, Purpose, TrialKey, Trials
+from torchconform.verdict.records import BREAKPOINT, Control, Problem, Purpose, TrialKey, Trials
 
 # These say that the trial broke down or checked nothing, and a control that does the same proves no more.
-_NEVER_EXCUSED = ("crash", "timeout", "out of memory", "checked nothing", "compiled nothing", "broken case")
+_NEVER_EXCUSED = ("crash", "timeout", "out of memory", "checked nothing", "compiled nothing", "broken case", BREAKPOINT)
 
 
 def control_that_fails_alike(

@@ -11,6 +11,8 @@ from torchconform.reports.text import mask_numbers
 
 # Each round has new values, so the second shows recompiles, and values that the first left in a graph.
 ROUNDS = 2
+# The `check` of a trial that met a breakpoint.
+BREAKPOINT = "breakpoint"
 
 
 class Control(enum.Enum):
@@ -22,7 +24,7 @@ class Control(enum.Enum):
 
 
 class Purpose(enum.Enum):
-    """Why a trial runs. All but the first look closer at a problem that an earlier trial had."""
+    """Why a trial runs. All but the first and the last look closer at a problem that an earlier trial had."""
 
     CHECK = enum.auto()
     # Watch the subject's own code, to see that it chose to refuse and left its inputs alone.
@@ -35,6 +37,8 @@ class Purpose(enum.Enum):
     # Write each graph that Inductor gets as a script, and then run those scripts without the subject.
     CAPTURE_GRAPHS = enum.auto()
     TRY_GRAPHS = enum.auto()
+    # Note which lines of the subject's code run.
+    MEASURE_COVERAGE = enum.auto()
 
 
 class TrialKey(NamedTuple):
@@ -59,6 +63,36 @@ class Sketch(NamedTuple):
 
     projections: list[float]
     tolerance: float
+    # The root mean square of the right values, and the tolerance that was applied to them.
+    size: float = 1
+    allowed: float = 0
+
+
+class Fault(enum.Enum):
+    """How one call can go wrong. Each completes a sentence that begins with the call."""
+
+    VALUES = "gives wrong values"
+    IGNORED = "ignores an argument"
+    SHAPE = "gives the wrong shape"
+    VIEW = "gives the wrong view"
+    DTYPE = "gives the wrong dtype"
+    DEVICE = "gives a result on the wrong device"
+    NO_GRADIENT = "cuts its result off from autograd"
+    LOST_WRITE = "leaves its target unchanged"
+    STORED = "stores wrong values in its target"
+    CHANGES_INPUT = "changes a tensor that it should only read"
+    NO_VIEW = "gives a copy where a view is due"
+    SHARES = "gives a result that shares memory with its input"
+    REBINDS = "replaces its target's inner tensors, which leaves its views behind"
+
+
+class Culprit(NamedTuple):
+    call: str
+    fault: Fault
+    # Where the subject's own code answered it.
+    place: str
+    # The one that it ignores.
+    argument: str = ""
 
 
 class Sample(NamedTuple):
@@ -66,11 +100,8 @@ class Sample(NamedTuple):
 
     key: str
     call: str
-    # The lines of a script that makes it.
-    imports: tuple[str, ...]
-    statements: str
-    # For a wrong result, the line that names its finding.
-    cause: str = ""
+    # A file of one case that makes just this call, for its repro.
+    source: str
 
 
 @dataclass(frozen=True)
@@ -91,6 +122,8 @@ class Problem:
     sketch: Sketch | None = None
     # The line that names its finding, where the trial can tell.
     cause: str = ""
+    # The same with its dtypes and numbers, where it has any.
+    title: str = ""
     traceback: str = ""
     round: int = 0
     # It arose while the case ran as its own dense twin.
@@ -102,6 +135,14 @@ class Problem:
     # For wrong values that a `Subject`'s tolerance could excuse, the least that would.
     explained_by: float = 0
     sample: Sample | None = None
+    # For an exception, the innermost line of the subject's own code that it passed through.
+    place: str = ""
+    # That line is a `raise` or an `assert`.
+    is_deliberate: bool = False
+    # The lines of cases and of their helpers that led to it, the outermost first.
+    path: tuple[tuple[str, int], ...] = ()
+    # What was compared with the twin's was not just one tensor.
+    is_of_a_nest: bool = False
 
     def is_like(self, other: "Problem") -> bool:
         """Whether the same check failed at the same place."""
@@ -112,6 +153,8 @@ class Problem:
 class Events:
     graph_breaks: list[CompilerEvent] = field(default_factory=list)
     recompiles: list[CompilerEvent] = field(default_factory=list)
+    # For a case that makes many calls, the first that broke the graph.
+    sample: Sample | None = None
 
 
 @dataclass
@@ -134,8 +177,11 @@ class Trial:
     alone: bool = False
     # What went wrong when it first ran, after other trials, if nothing did when it then ran alone.
     in_batch: Problem | None = None
-    # The answer of FIND_WRONG_CALL.
-    wrong_call: str = ""
+    # The answer of FIND_WRONG_CALL, and the unusual ways into the subject's code that were taken, the latest last.
+    culprit: Culprit | None = None
+    entries: dict[str, str] = field(default_factory=dict)
+    # What its process printed, if it had a problem.
+    output: str = ""
     # The answer of RECORD_VALUES: what the subject made of each source, by the source's checksum.
     values: dict[int, bytes] = field(default_factory=dict)
     # The answer of CAPTURE_GRAPHS. For TRY_GRAPHS, the script that shows each of its problems.

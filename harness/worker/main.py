@@ -8,11 +8,13 @@ import os
 import signal
 import sys
 import traceback
+from bdb import BdbQuit
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any, NoReturn
 
 from torchconform.reports.errors import UsageError
+from torchconform.reports.text import short_location
 
 # The engine ends a call that takes too long. This is for when the engine itself has been killed.
 _ORPHAN_SECONDS = 30
@@ -37,6 +39,7 @@ class Loop:
                 signal.alarm(math.ceil(seconds) + _ORPHAN_SECONDS)
                 answer = self._answer(name, arguments)
                 signal.alarm(0)
+                sys.stdout.flush()
                 self._connection.send(answer)
         except (EOFError, ConnectionError):
             # The engine has gone without ending us.
@@ -52,7 +55,7 @@ class Loop:
         try:
             if name in ("fork", "reap"):
                 return getattr(self, name)(*arguments)
-            self._worker = self._worker or _new_worker(self._device)
+            self._worker = self._worker or new_worker(self._device)
             return getattr(self._worker, name)(*arguments)
         except UsageError as error:
             return UsageError(str(error))
@@ -81,7 +84,7 @@ class Loop:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _new_worker(device: str) -> Any:
+def new_worker(device: str) -> Any:
     # Importing makes many objects and frees few, so collecting often only costs time.
     gc.set_threshold(200_000, 10, 10)
     try:
@@ -91,11 +94,25 @@ def _new_worker(device: str) -> Any:
     from torchconform.worker.calls import Worker
 
     # Only now, so that a file in the current folder cannot shadow what torch imports.
-    sys.path.insert(0, os.getcwd())
+    _add_current_folder()
     return Worker(device)
+
+
+def _add_current_folder() -> None:
+    """Before the installed packages, and after Python's own modules, which torch goes on importing for a long time."""
+    library = os.path.dirname(os.__file__)
+    own = [place for place, folder in enumerate(sys.path) if folder.startswith(library) and "-packages" not in folder]
+    sys.path.insert(max(own, default=-1) + 1, os.getcwd())
+
+
+def _refuse_breakpoint(*arguments: Any, **options: Any) -> NoReturn:
+    caller = sys._getframe(1)
+    place = short_location(caller.f_code.co_filename, caller.f_lineno)
+    raise BdbQuit(f"it reached a breakpoint at {place}, and a run has no terminal: use `torchconform debug CELL_ID`")
 
 
 def main(descriptor: str, device: str) -> NoReturn:
     # The C library has read it by now, and it would only slow the C++ compiler down.
     os.environ.pop("MALLOC_PERTURB_", None)
+    sys.breakpointhook = _refuse_breakpoint
     Loop(Connection(int(descriptor)), device).serve()

@@ -20,6 +20,13 @@ _INDUCTORS_IMPORTS = (
 )
 
 
+def import_lazy_parts() -> None:
+    """PyTorch imports these in the middle of an op on a subclass, which would cost each fresh worker a second."""
+    for name in ("torch._dynamo", "torch.distributed.tensor"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+
 def import_inductor() -> None:
     """It takes a second, which a process can spend while another builds Inductor's header."""
     for name in _INDUCTORS_IMPORTS:

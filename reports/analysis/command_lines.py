@@ -2,21 +2,24 @@
 
 import shlex
 
-from torchconform.reports.format.environment import Versions, packages, version
-from torchconform.reports.format.results import CellResult
-from torchconform.reports.format.uses import BROKEN_PROMISE
+from torchconform.reports.format.environment import Versions, changed_packages, version
+from torchconform.reports.format.results import UNIMPORTABLE, CellResult
+
+
+def command_line(name: str, cell: CellResult, *options: str) -> str:
+    """Nothing for a cell that its id cannot rebuild: one that `explore` made, or one of a notebook's subjects."""
+    if cell.script or cell.subject.startswith(UNIMPORTABLE):
+        return ""
+    return shlex.join(["torchconform", name, str(cell.id), *options, *cell.options])
 
 
 def repro_command(cell: CellResult) -> str:
-    """Nothing for a cell that carries its own script, since its id cannot rebuild it."""
-    return "" if cell.script else shlex.join(["torchconform", "repro", str(cell.id), *_promise(cell)])
+    return command_line("repro", cell)
 
 
-def bisect_command(cell: CellResult, good: Versions, bad: Versions) -> str:
-    """The search for whatever differs between the two runs."""
-    if cell.script:
-        return ""
-    return shlex.join(["torchconform", "bisect", str(cell.id), *_bisect_options(cell, good, bad), *_promise(cell)])
+def bisect_commands(cell: CellResult, good: Versions, bad: Versions) -> list[str]:
+    """A search for each thing that differs between the two runs."""
+    return list(filter(None, (command_line("bisect", cell, *options) for options in _searches(cell, good, bad))))
 
 
 def version_range(good: str, bad: str) -> list[str]:
@@ -24,25 +27,23 @@ def version_range(good: str, bad: str) -> list[str]:
     return ["--good", good, "--bad", bad, *nightly]
 
 
-def _promise(cell: CellResult) -> list[str]:
-    return ["--use", cell.essential_to] if cell.check == BROKEN_PROMISE else []
-
-
-def _bisect_options(cell: CellResult, good: Versions, bad: Versions) -> list[str]:
-    def changed(name: str) -> bool:
-        before, after = version(good, name), version(bad, name)
-        return bool(before and after) and before != after
-
-    if changed("torch"):
-        return version_range(version(good), version(bad))
-    if changed("torch_git"):
-        commits = version_range(version(good, "torch_git"), version(bad, "torch_git"))
-        return [*commits, "--git", "PYTORCH_CHECKOUT"]
-    if candidates := [name for name in packages(bad) if changed(name)]:
-        # A subject is usually named after its package: torchao-nf4, quanto-int8, mylib.quant:make.
-        name = max(candidates, key=lambda name: any(word in cell.subject for word in name.split("-")))
-        return [*version_range(version(good, name), version(bad, name)), "--package", name]
+def _searches(cell: CellResult, good: Versions, bad: Versions) -> list[list[str]]:
+    searches = []
+    # A subject is usually named after its package: torchao-nf4, quanto-int8, mylib.quant:make.
+    for name in sorted(
+        changed_packages(good, bad),
+        key=lambda name: name != "torch" and not any(word in cell.subject for word in name.split("-")),
+    ):
+        if version(good, name) != version(bad, name):
+            searches.append(
+                [*version_range(version(good, name), version(bad, name)), *["--package", name] * (name != "torch")]
+            )
+        else:
+            commits = version_range(version(good, "torch_git"), version(bad, "torch_git"))
+            searches.append([*commits, "--git", "PYTORCH_CHECKOUT"])
+    if searches:
+        return searches
     if cell.mode != "eager" and cell.stage != "eager":
-        return ["--stages"]
+        return [["--stages"]]
     # No version changed and the compiler has no part in it, which leaves the subject's own code.
-    return [*version_range("GOOD_COMMIT", "HEAD"), "--git", "."]
+    return [[*version_range("GOOD_COMMIT", "HEAD"), "--git", "."]]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torchconform.reports.analysis import uses
-from torchconform.reports.analysis.command_lines import bisect_command
+from torchconform.reports.analysis.command_lines import bisect_commands
 from torchconform.reports.analysis.findings import simplicity
-from torchconform.reports.format.environment import differences
+from torchconform.reports.format.environment import changed_packages, differences
 from torchconform.reports.format.results import FAILURES, CellId, CellResult, CompilerEvent, Results
-from torchconform.reports.text import headline, plural
+from torchconform.reports.text import headline, mask_numbers, plural
 
 Kind = Literal["regressions", "lost", "new_failures", "flakes", "fixes", "changed", "added", "removed"]
 MISSING = "missing"
@@ -24,7 +24,7 @@ class Change:
     old: CellResult | None
     new: CellResult | None
     # Filled in for a regression.
-    bisect: str = ""
+    bisects: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> CellId:
@@ -59,7 +59,7 @@ class Diff:
     new_failures: list[Change] = field(default_factory=list)
     flakes: list[Change] = field(default_factory=list)
     fixes: list[Change] = field(default_factory=list)
-    # Any other change of outcome, or of the check that fails.
+    # Any other change of outcome, or of the way in which it fails.
     changed: list[Change] = field(default_factory=list)
     added: list[Change] = field(default_factory=list)
     removed: list[Change] = field(default_factory=list)
@@ -68,6 +68,12 @@ class Diff:
     use_changes: list[uses.UseChange] = field(default_factory=list)
     environment: list[tuple[str, str, str]] = field(default_factory=list)
     still_failing: int = 0
+    # What the user calls the two runs.
+    names: tuple[str, str] = ("", "")
+
+    @property
+    def changed_packages(self) -> list[str]:
+        return changed_packages(self.old.environment, self.new.environment)
 
     @property
     def stopped_uses(self) -> list[str]:
@@ -118,7 +124,7 @@ def compare(old: Results, new: Results) -> Diff:
         elif change.cell.failed and change.after in FAILURES:
             diff.still_failing += 1
     for change in diff.regressions:
-        change.bisect = bisect_command(change.cell, old.environment, new.environment)
+        change.bisects = bisect_commands(change.cell, old.environment, new.environment)
     diff.graph_breaks = _new_events(changes, "graph_breaks")
     diff.recompiles = _new_events(changes, "recompiles")
     return diff
@@ -126,6 +132,11 @@ def compare(old: Results, new: Results) -> Diff:
 
 def settled_outcome(cell: CellResult | None) -> str:
     return cell.settled_outcome if cell else MISSING
+
+
+def way_of_failing(cell: CellResult) -> tuple[str, str]:
+    """Without numbers, since lines move."""
+    return (cell.check, mask_numbers(cell.cause)) if cell.failed else ("", "")
 
 
 def classify(before: str, after: str) -> Kind:
@@ -170,7 +181,14 @@ def _kind(change: Change) -> Kind | None:
         return "flakes"
     if change.before != change.after:
         return classify(change.before, change.after)
-    if old and new and change.after in FAILURES and old.check and new.check and old.check != new.check:
+    if (
+        old
+        and new
+        and change.after in FAILURES
+        and old.check
+        and new.check
+        and way_of_failing(old) != way_of_failing(new)
+    ):
         return "changed"
     return None
 

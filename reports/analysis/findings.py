@@ -5,9 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchconform.reports.format.results import STAGES, CellResult, Results
-from torchconform.reports.text import headline, listing, one_line, plural
+from torchconform.reports.text import headline, listing, mask_numbers, one_line, plural
 
 _MODE_RANKS = {mode: rank for rank, mode in enumerate(STAGES)}
+# Those whose cases make one everyday call, and those whose cases need ranks, an optimizer or unusual samples.
+_PLAIN_TOPICS = ("linear", "layer", "backward", "to", "view", "write", "alias", "ops", "empty_like", "module", "build")
+_LONG_TOPICS = ("opinfo", "training", "ddp", "fsdp2", "tensor_parallel")
+# A finding that breaks a use ranks just below a crash.
+_RANKS = ("values", "crash", "use", "cost", "other", "lenient")
 
 
 @dataclass
@@ -24,34 +29,51 @@ class Finding:
     def cases(self) -> list[str]:
         return list(dict.fromkeys(cell.case for cell in self.cells))
 
+    @property
+    def rank(self) -> int:
+        """The lower, the more harm it does."""
+        # Version 0.1.0 recorded no harm.
+        guesses = {"wrong": "values", "crash": "crash", "timeout": "crash"}
+        harms = {cell.harm or guesses.get(cell.outcome, "other") for cell in self.cells}
+        harms.update("use" for cell in self.cells if cell.essential_to)
+        return min(_RANKS.index(harm) if harm in _RANKS else len(_RANKS) for harm in harms)
+
 
 def mode_rank(mode: str) -> int:
     return _MODE_RANKS.get(mode, len(STAGES))
 
 
-def simplicity(cell: CellResult) -> tuple[int, bool, bool, int]:
+def simplicity(cell: CellResult) -> tuple[int, bool, bool, int, int]:
     """Sorts first the cell that is the easiest to debug: the earliest stage, on the CPU, in float32."""
-    # A shorter name is usually a plainer case: view.op-t, not alias.copy-clone_of_t.
-    return mode_rank(cell.mode), cell.device != "cpu", cell.dtype != "float32", len(cell.case)
+    # A shorter name is usually a plainer case: view.op-t, not view.chain-slice_of_t.
+    return mode_rank(cell.mode), cell.device != "cpu", cell.dtype != "float32", _topic_rank(cell), len(cell.case)
 
 
-def shared_cause(cell: CellResult) -> str:
-    """The cause, unless it only names the case."""
-    return "" if cell.cause == cell.case else cell.cause
+def _topic_rank(cell: CellResult) -> int:
+    topic = cell.case.partition(".")[0]
+    return _PLAIN_TOPICS.index(topic) if topic in _PLAIN_TOPICS else len(_PLAIN_TOPICS) + (topic in _LONG_TOPICS)
 
 
 def title(cell: CellResult) -> str:
-    return headline(shared_cause(cell) or cell.message)
+    # Version 0.1.0 gave a broken case its name as the cause.
+    return headline(cell.title or (cell.cause != cell.case and cell.cause) or cell.message)
+
+
+def key(cell: CellResult) -> tuple[str, str, bool, bool]:
+    """Failures that agree in this are one finding."""
+    return cell.subject, cell.cause or cell.case, cell.expected, cell.flaky
 
 
 def find(cells: Iterable[CellResult]) -> list[Finding]:
-    """Unexpected findings come first, and among them those that fail the most cells."""
+    """Unexpected findings come first, by their harm. Among equals, those that everyday calls meet."""
     groups = defaultdict(list)
     for cell in cells:
         if cell.failed:
-            groups[cell.subject, cell.cause or cell.case, cell.expected, cell.flaky].append(cell)
+            groups[key(cell)].append(cell)
     findings = [Finding(sorted(group, key=simplicity)) for group in groups.values()]
-    return sorted(findings, key=lambda finding: (finding.example.expected, -len(finding.cells)))
+    return sorted(
+        findings, key=lambda f: (f.example.expected, f.rank, min(map(_topic_rank, f.cells)), simplicity(f.example))
+    )
 
 
 def limits(cells: Iterable[CellResult]) -> list[Finding]:
@@ -62,6 +84,15 @@ def limits(cells: Iterable[CellResult]) -> list[Finding]:
             groups[cell.cause or cell.case].append(cell)
     found = [Finding(sorted(group, key=simplicity)) for group in groups.values()]
     return sorted(found, key=lambda limit: (not is_silently_wrong(limit.example), -len(limit.cells)))
+
+
+def refusals(cells: Iterable[CellResult]) -> list[Finding]:
+    """What each subject refuses, by cause, the most frequent first."""
+    groups = defaultdict(list)
+    for cell in cells:
+        if cell.outcome == "unsupported":
+            groups[cell.subject, cell.cause or mask_numbers(headline(cell.message))].append(cell)
+    return [Finding(sorted(group, key=simplicity)) for group in sorted(groups.values(), key=len, reverse=True)]
 
 
 def is_silently_wrong(cell: CellResult) -> bool:

@@ -1,17 +1,18 @@
 """Many runs: their totals, and when each cell changed."""
 
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal, NamedTuple
 
 from torchconform.reports.analysis import uses
-from torchconform.reports.analysis.command_lines import bisect_command
-from torchconform.reports.analysis.diff import MISSING, classify, settled_outcome
-from torchconform.reports.analysis.findings import simplicity, verdict
+from torchconform.reports.analysis.command_lines import bisect_commands
+from torchconform.reports.analysis.diff import MISSING, classify, settled_outcome, way_of_failing
+from torchconform.reports.analysis.findings import simplicity, title, verdict
 from torchconform.reports.errors import UsageError
-from torchconform.reports.format.results import FAILURES, OUTCOMES, CellId, CellResult, Results
+from torchconform.reports.format.results import FAILURES, CellId, CellResult, Results
 from torchconform.reports.format.uses import UseResult
 from torchconform.reports.text import plural
 
@@ -20,17 +21,26 @@ from torchconform.reports.text import plural
 FLAKY_CHANGES = 3
 FLAKY_WINDOW = 14
 
-# A run keeps one byte for each cell, an index into this.
-_STATES = (MISSING, *OUTCOMES, "flaky")
-_CODES = {state: code for code, state in enumerate(_STATES)}
 _UNCHECKED = (MISSING, "not_run")
 
 Status = Literal["broken", "unchecked", "flaky", "fixed", "other"]
 
 
+class State(NamedTuple):
+    """What a cell was in one run. Failing for another cause is another state."""
+
+    # An outcome, "missing" or "flaky".
+    name: str
+    failure: tuple[str, str] = ("", "")
+
+
 class _Seen(NamedTuple):
     position: int
-    outcome: str
+    state: State
+
+    @property
+    def outcome(self) -> str:
+        return self.state.name
 
 
 @dataclass
@@ -41,14 +51,17 @@ class Run:
     ok: bool
     verdict: str
     counts: Counter[str]
-    states: bytearray
+    # The code of each cell's state.
+    codes: "array[int]"
 
 
 class Transition(NamedTuple):
     position: int
     before: str
     after: str
-    bisect: str
+    # Why it then failed or was refused.
+    title: str
+    bisects: list[str]
 
 
 @dataclass
@@ -99,33 +112,40 @@ class History:
         return f"{changed} in {plural(len(self.runs), 'run')}" + (f": {parts}" if parts else "") + stopped
 
 
-def collect(all_results: Iterable[Results]) -> History:
+def collect(all_results: Iterable[Results], names: Sequence[str] = ()) -> History:
     """Runs are put in order of time, or left in the order given when one has no time."""
-    runs = []
+    runs: list[Run] = []
     slots: dict[CellId, int] = {}
-    examples: list[tuple[tuple[bool, float], CellResult]] = []
-    for number, results in enumerate(all_results, 1):
-        time = results.start_time
-        states = bytearray(len(slots) + len(results.cells))
+    states = {State(MISSING): 0}
+    # A cell as it last was in each of its states, by its slot and that state's code.
+    examples: dict[tuple[int, int], CellResult] = {}
+    for results in all_results:
+        codes = array("I", [0]) * (len(slots) + len(results.cells))
         for cell in results.cells:
+            state = State("flaky") if _flaked(cell) else State(cell.outcome, way_of_failing(cell))
             slot = slots.setdefault(cell.id, len(slots))
-            states[slot] = _CODES["flaky" if _flaked(cell) else cell.outcome]
-            rank = cell.outcome not in ("pass", "not_run"), time.timestamp() if time else number
-            if slot == len(examples):
-                examples.append((rank, cell))
-            elif rank[0] and rank >= examples[slot][0]:
-                examples[slot] = rank, cell
-        label = f"{time:%Y-%m-%d}" if time else f"run {number}"
-        counts = Counter(map(settled_outcome, results.cells))
-        runs.append(Run(replace(results, cells=[]), label, results.ok, verdict(results), counts, states))
+            codes[slot] = states.setdefault(state, len(states))
+            examples[slot, codes[slot]] = cell
+        counts, name = Counter(map(settled_outcome, results.cells)), names[len(runs)] if names else ""
+        runs.append(Run(replace(results, cells=[]), name, results.ok, verdict(results), counts, codes))
     if len({run.results.shard for run in runs}) > 1:
         raise UsageError("some of these are shards: merge each run's shards with `torchconform report` first")
     if all(run.results.started for run in runs):
         runs.sort(key=lambda run: run.results.start_time or 0)
-    if len({run.label for run in runs}) < len(runs):
-        for run in runs:
-            run.label += f"{run.results.start_time: %H:%M}" if run.results.started else ""
-    return History(runs, _timelines(runs, [cell for _, cell in examples]), _use_changes(runs))
+    _complete_labels(runs)
+    return History(runs, _timelines(runs, len(slots), list(states), examples), _use_changes(runs))
+
+
+def _complete_labels(runs: list[Run]) -> None:
+    """Each gets as much of its time as tells the runs apart, and its number where nothing else does."""
+    times = [run.results.start_time for run in runs]
+    for pattern in ("%Y-%m-%d", "%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S"):
+        dates = [f"{time:{pattern}}" if time else "" for time in times]
+        if are_distinct := len(set(dates)) == len(runs) and all(dates):
+            break
+    for number, (run, date) in enumerate(zip(runs, dates, strict=True), 1):
+        name = run.label or ("" if are_distinct else f"run {number}")
+        run.label = f"{name} ({date})" if name and date else name or date
 
 
 def _use_changes(runs: list[Run]) -> list[tuple[Run, uses.UseChange]]:
@@ -141,43 +161,57 @@ def _flaked(cell: CellResult) -> bool:
     return cell.flaky and settled_outcome(cell) == "pass"
 
 
-def _timelines(runs: list[Run], cells: list[CellResult]) -> list[Timeline]:
-    table = b"".join(run.states[: len(cells)].ljust(len(cells), b"\0") for run in runs)
+def _timelines(
+    runs: list[Run], count: int, states: list[State], examples: dict[tuple[int, int], CellResult]
+) -> list[Timeline]:
+    table = array("I")
+    for run in runs:
+        table += run.codes[:count] + array("I", [0]) * (count - len(run.codes))
     groups = defaultdict(list)
-    for slot, cell in enumerate(cells):
-        codes = table[slot :: len(cells)]
-        if len(set(codes)) > 1 or codes[0] == _CODES["flaky"]:
-            groups[cell.subject, cell.cause or (cell.case if cell.failed else ""), codes].append(cell)
-    timelines = [
-        _timeline(runs, sorted(members, key=simplicity), [_STATES[code] for code in codes])
-        for (_, _, codes), members in groups.items()
-    ]
+    for slot in range(count):
+        codes = tuple(table[slot::count])
+        if len(set(codes)) > 1 or states[codes[0]].name == "flaky":
+            by_state = {states[code]: examples[slot, code] for code in codes if code}
+            said = [by_state[states[code]] for code in codes if code]
+            # The last result that says more than that it passed.
+            cell = next((cell for cell in reversed(said) if cell.outcome not in ("pass", "not_run")), said[-1])
+            groups[cell.subject, cell.cause or (cell.case if cell.failed else ""), codes].append((cell, by_state))
+    timelines = []
+    for (_, _, codes), members in groups.items():
+        members.sort(key=lambda member: simplicity(member[0]))
+        timelines.append(
+            _timeline(runs, [cell for cell, _ in members], [states[code] for code in codes], members[0][1])
+        )
     changed = [timeline for timeline in timelines if timeline.transitions or timeline.flakes]
     return sorted(changed, key=lambda timeline: (-timeline.last_change, -len(timeline.cells)))
 
 
-def _timeline(runs: list[Run], cells: list[CellResult], states: list[str]) -> Timeline:
+def _timeline(
+    runs: list[Run], cells: list[CellResult], states: list[State], example: dict[State, CellResult]
+) -> Timeline:
+    """`example` has the first of the cells in each of its states."""
     # A run that broke off says nothing about the cells that it never reached.
     seen = [
-        _Seen(position, "pass" if state == "flaky" else state)
+        _Seen(position, State("pass") if state.name == "flaky" else state)
         for position, (run, state) in enumerate(zip(runs, states, strict=True))
-        if state != MISSING or (run.counts and not run.results.problems)
+        if state.name != MISSING or (run.counts and not run.results.problems)
     ]
     checked = [each for each in seen if each.outcome not in _UNCHECKED]
-    flips = [(old, new) for old, new in pairwise(checked) if old.outcome != new.outcome]
+    flips = [(old, new) for old, new in pairwise(checked) if old.state != new.state]
     environments = [run.results.environment for run in runs]
     bisects = {
-        new.position: bisect_command(cells[0], environments[old.position], environments[new.position])
+        new.position: bisect_commands(example[new.state], environments[old.position], environments[new.position])
         for old, new in flips
-        if classify(old.outcome, new.outcome) == "regressions"
+        if old.outcome != new.outcome and classify(old.outcome, new.outcome) == "regressions"
     }
+    titles = {state: title(cell) for state, cell in example.items() if state.name != "pass"}
     transitions = [
-        Transition(new.position, old.outcome, new.outcome, bisects.get(new.position, ""))
+        Transition(new.position, old.outcome, new.outcome, titles.get(new.state, ""), bisects.get(new.position, []))
         for old, new in pairwise(seen)
-        if old.outcome != new.outcome
+        if old.state != new.state
     ]
-    flakes = [position for position, state in enumerate(states) if state == "flaky"]
-    spans = [(state, len(list(same))) for state, same in groupby(states)]
+    flakes = [position for position, state in enumerate(states) if state.name == "flaky"]
+    spans = [(state.name, len(list(same))) for state, same in groupby(states)]
     return Timeline(cells, spans, transitions, flakes, _status(seen, flips, flakes))
 
 
@@ -197,11 +231,11 @@ def _status(seen: list[_Seen], flips: list[tuple[_Seen, _Seen]], flakes: list[in
 
 
 def _back_and_forth(flips: list[tuple[_Seen, _Seen]]) -> list[int]:
-    """The runs that end a quick series of changes in which some outcome came back."""
-    windows = (flips[start : start + FLAKY_CHANGES] for start in range(len(flips) - FLAKY_CHANGES + 1))
-    return [
-        window[-1][1].position
-        for window in windows
-        if window[-1][1].position - window[0][1].position < FLAKY_WINDOW
-        and len({each.outcome for flip in window for each in flip}) <= FLAKY_CHANGES
-    ]
+    """The runs that end a quick series of changes in which one failure came back. Two regressions are no flake."""
+    ends = []
+    for start in range(len(flips) - FLAKY_CHANGES + 1):
+        window = flips[start : start + FLAKY_CHANGES]
+        failures = [each.state for each in (window[0][0], *(new for _, new in window)) if each.outcome != "pass"]
+        if window[-1][1].position - window[0][1].position < FLAKY_WINDOW and len(set(failures)) < len(failures):
+            ends.append(window[-1][1].position)
+    return ends

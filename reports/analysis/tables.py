@@ -1,7 +1,6 @@
 """The report's aggregates: totals by subject, and compiler events by cause."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
@@ -10,17 +9,6 @@ from torchconform.reports.format.results import OUTCOMES, CellResult, CompilerEv
 from torchconform.reports.text import printable
 
 EventKind = Literal["graph_breaks", "recompiles"]
-
-
-@dataclass
-class Cause:
-    """The graph breaks, or the recompiles, that have one reason."""
-
-    event: CompilerEvent
-    # Positions in the run's cells.
-    positions: list[int]
-    # For each subject and case, the cell that is furthest above the plain tensor. The furthest comes first.
-    worst: list[CellResult]
 
 
 def totals(cells: Sequence[CellResult]) -> dict[str, dict[str, int]]:
@@ -32,26 +20,24 @@ def totals(cells: Sequence[CellResult]) -> dict[str, dict[str, int]]:
     return {subject: counts.loc[subject, outcomes].to_dict() for subject in frame["subject"].unique()}
 
 
-def causes(cells: Sequence[CellResult], kind: EventKind) -> list[Cause]:
-    """The subjects' own causes come first, and among them those found in the most cells."""
+def causes(cells: Sequence[CellResult], kind: EventKind) -> list[list[list[int]]]:
+    """For each reason, the position of each cell that has it and of the event in that cell.
+
+    The subjects' own causes come first, and among them those found in the most cells. Within a cause, the cell that is
+    furthest above the plain tensor does.
+    """
     rows = [
-        (_group(cell, event), repr(cell.id[:2]), position, _excess(cell, kind), event)
+        (_group(cell, event), position, place, _excess(cell, kind), event.in_control)
         for position, cell in enumerate(cells)
-        for event in getattr(cell, kind)
+        for place, event in enumerate(getattr(cell, kind))
     ]
-    frame = pd.DataFrame(rows, columns=["group", "scenario", "position", "excess", "event"])
+    frame = pd.DataFrame(rows, columns=["group", "position", "place", "excess", "in_control"])
     frame = frame.drop_duplicates(["group", "position"]).sort_values("excess", ascending=False, kind="stable")
-    is_worst = ~frame.duplicated(["group", "scenario"]).to_numpy()
-    positions, events = frame["position"].to_numpy(), frame["event"].to_numpy()
-    found = [
-        Cause(
-            event=events[members[0]],
-            positions=positions[members].tolist(),
-            worst=[cells[positions[member]] for member in members if is_worst[member]],
-        )
-        for members in frame.groupby("group").indices.values()
-    ]
-    return sorted(found, key=lambda cause: (cause.event.in_control, -len(cause.positions)))
+    pairs, in_control = frame[["position", "place"]].to_numpy(), frame["in_control"].to_numpy()
+    groups = sorted(
+        frame.groupby("group").indices.values(), key=lambda members: (in_control[members[0]], -len(members))
+    )
+    return [pairs[members].tolist() for members in groups]
 
 
 def _group(cell: CellResult, event: CompilerEvent) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchconform.reports.analysis.findings import mode_rank, simplicity, title
-from torchconform.reports.format.results import CellResult
+from torchconform.reports.format.results import NEEDS_A_WEIGHT, CellResult
 from torchconform.reports.format.uses import BROKEN_PROMISE, USES, Status, UseResult
 from torchconform.reports.text import headline
 
@@ -65,6 +65,8 @@ def what_blocks(cell: CellResult) -> str:
     """What stops an essential case that neither passes nor fails. Nothing, if it could not be run."""
     if cell.check == BROKEN_PROMISE:
         return cell.cause
+    if cell.check == NEEDS_A_WEIGHT:
+        return ""
     if cell.outcome == "torch_limit":
         return f"a limit of PyTorch's: {title(cell)}"
     if cell.refused_op:

@@ -14,10 +14,22 @@ Outcome = Literal["pass", "wrong", "error", "crash", "timeout", "unsupported", "
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILURES: tuple[Outcome, ...] = ("wrong", "error", "crash", "timeout")
 
+# What a failure does to a user, the worst first: silently wrong values, a crash or a hang, a graph break, a recompile
+# or wasted memory, anything else, and a bad call that is accepted or a refusal with the wrong exception.
+Harm = Literal["values", "crash", "cost", "other", "lenient"]
+HARMS: tuple[Harm, ...] = get_args(Harm)
+
 # The default modes, in the order in which each adds a stage of the compiler.
 STAGES = {"eager": "eager", "dynamo": "Dynamo", "aot_eager": "AOTAutograd", "inductor": "Inductor"}
 # The `check` of a cell that is `not_run` because its rule cannot be checked on the subject.
 DOES_NOT_APPLY = "does not apply"
+# The same, for a rule about an ordinary weight, where the subject is a whole layer or has ranks of its own. That says
+# nothing of the rule's use.
+NEEDS_A_WEIGHT = "needs a weight"
+# How a cause begins that can say no more than the rule does.
+BREAKS_ITS_RULE = "It breaks this rule: "
+# How the name of a subject begins that only the process which defined it can reach.
+UNIMPORTABLE = "__main__:"
 
 
 class CellId(NamedTuple):
@@ -46,6 +58,8 @@ class CompilerEvent:
     location: str
     # A control has it too, so it is PyTorch's or the scenario's, and not the subject's.
     in_control: bool = False
+    # Which control that is, such as "a plain tensor". For a recompile, the one that needs as many graphs.
+    control: str = ""
 
     @property
     def cause(self) -> str:
@@ -86,7 +100,13 @@ class CellResult:
     check: str = ""
     # One line. A subject's failures with the same cause are one finding.
     cause: str = ""
+    # The cause with this cell's own call or words in it, where those say more.
+    title: str = ""
+    # One of HARMS.
+    harm: str = ""
     traceback: str = ""
+    # What a failing cell printed.
+    output: str = ""
     # Qualifies the verdict, for example "pinning was emulated".
     note: str = ""
     # Why the failure is expected, from the expectations file.
@@ -102,6 +122,8 @@ class CellResult:
     # The use that this case is essential to, and how many cases are essential to it in this mode.
     essential_to: str = ""
     essential_cases: int = 0
+    # What `repro` and `bisect` need besides its id: its file of cases, and the promise that it ran under.
+    options: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> CellId:
@@ -118,7 +140,7 @@ class CellResult:
 
     @property
     def ran(self) -> bool:
-        return self.outcome != "not_run" or self.check == DOES_NOT_APPLY
+        return self.outcome != "not_run" or self.check in (DOES_NOT_APPLY, NEEDS_A_WEIGHT)
 
     @property
     def was_declined(self) -> bool:
@@ -152,6 +174,8 @@ class Results:
         if not self.started:
             return None
         time = datetime.fromisoformat(self.started.replace("Z", "+00:00"))
+        if not 1970 <= time.year <= 9000:
+            raise ValueError(f"the run cannot have started at {self.started}")
         return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
 
     @property

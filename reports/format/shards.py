@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torchconform.reports.errors import UsageError
-from torchconform.reports.format.environment import Versions, packages
+from torchconform.reports.format.environment import Versions, identity
 from torchconform.reports.format.results import CellId, Results
 from torchconform.reports.text import listing, one_line
 
@@ -44,7 +44,8 @@ def _check_one_run(shards: Mapping[Path, Results]) -> None:
         if run.shard_numbers is None:
             raise UsageError(f"{path} is a whole run, not a shard: compare whole runs with diff or history")
         index, total = run.shard_numbers
-        for name, value in {"number of shards": str(total), **_identity(run)}.items():
+        selection = {"selection of cells": run.selection} if run.selection else {}
+        for name, value in {"number of shards": str(total), **identity(run.environment), **selection}.items():
             other, theirs = facts.setdefault(name, (path, value))
             if theirs != value:
                 difference = one_line(f"{name} is {theirs} in one and {value} in the other")
@@ -55,16 +56,6 @@ def _check_one_run(shards: Mapping[Path, Results]) -> None:
             if (other := owners.setdefault(cell.id, path)) != path:
                 shared = one_line(str(cell.id))
                 raise UsageError(f"{other} and {path} are shards of different runs: both hold {shared}")
-
-
-def _identity(run: Results) -> dict[str, str]:
-    """What shards must agree on. Their machines may differ in platform, compiler and Python's patch level."""
-    environment = {name: str(value) for name, value in run.environment.items() if value}
-    names = ["torch", "torch_git", "torchconform", *packages(environment)]
-    identity = {f"version of {name}": environment.get(name, "") for name in names}
-    identity["version of Python"] = ".".join(environment.get("python", "").split(".")[:2])
-    identity["selection of cells"] = run.selection
-    return {name: value for name, value in identity.items() if value}
 
 
 def _joined(environments: list[Versions]) -> Versions:

@@ -70,11 +70,11 @@ def _entry(changes: list[Change]) -> str:
             lines += [*field("Rule", one_line(cell.rule)), *field("Found", excerpt(cell.message))]
             lines += [f"  {stage}"] if stage else []
             lines += field("Known", one_line(cell.reason))
+            lines += field("Was", title(first.old) if first.old and first.old.failed else "")
         else:
             lines += field("Was", title(cell))
     lines += _others(changes)
-    if first.bisect:
-        lines.append(f"  {first.bisect}")
+    lines += [f"  {command}" for command in first.bisects]
     return "\n".join(lines) + "\n"
 
 
@@ -85,7 +85,7 @@ def _use(change: UseChange) -> str:
 
 
 def _event(new: NewEvent) -> str:
-    whose = "PyTorch's own: a control has it too" if new.event.in_control else ""
+    whose = f"PyTorch's own: {new.event.control or 'a control'} has it too" if new.event.in_control else ""
     lines = [
         *field("Cause", excerpt(new.event.reason)),
         *field("At", new.event.location),
@@ -101,6 +101,8 @@ def _others(changes: list[Change]) -> list[str]:
 
 
 def _remarks(diff: Diff) -> list[str]:
-    if not diff.still_failing:
-        return []
-    return [f"{plural(diff.still_failing, 'cell')} failed the same way in both runs."]
+    remarks = [f"{plural(diff.still_failing, 'cell')} failed the same way in both runs."] * bool(diff.still_failing)
+    # By number, since the names come from a file, and this line is Markdown too.
+    count = len(diff.changed_packages)
+    several = f"The runs differ in {count} packages, and any of them may be the cause, so each has its own bisect."
+    return remarks + [several] * (count > 1 and bool(diff.regressions))

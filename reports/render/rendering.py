@@ -1,5 +1,6 @@
 """The Jinja2 environment that the three pages share."""
 
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,12 @@ MEANINGS = {
 
 def write_page(folder: Path, template: str, **context: Any) -> Path:
     page = folder / PAGE_FILE
-    write_atomically(page, _environment().get_template(template).generate(context))
+    write_atomically(page, render(template, **context))
     return page
+
+
+def render(template: str, **context: Any) -> Iterator[str]:
+    return _environment().get_template(template).generate(context)
 
 
 @cache

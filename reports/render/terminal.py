@@ -12,12 +12,14 @@ from torchconform.reports.analysis.findings import (
     limits,
     mode_rank,
     notes,
-    shared_cause,
+    refusals,
     stale,
+    title,
     verdict,
 )
+from torchconform.reports.analysis.scoreboard import Scoreboard, scoreboard
 from torchconform.reports.analysis.uses import Table, tables
-from torchconform.reports.format.results import OUTCOMES, CellResult, Results
+from torchconform.reports.format.results import BREAKS_ITS_RULE, OUTCOMES, CellResult, Results
 from torchconform.reports.text import listing, one_line, plural, printable
 
 MAX_ITEMS = 10
@@ -29,15 +31,17 @@ def describe(cell: CellResult) -> str:
     lines = _diagnosis(cell, cell.message)
     for label, events in (("Break", cell.graph_breaks), ("Guard", cell.recompiles)):
         for event in events[:MAX_ITEMS]:
-            control = ", as in a control" if event.in_control else ""
+            control = f", as with {event.control or 'a control'}" if event.in_control else ""
             lines += field(label, f"{one_line(event.reason)} ({event.location}{control})")
     lines += field("Repro", repro_command(cell) or cell.script)
+    if cell.output.strip():
+        lines += ["", "It printed:", cell.output.rstrip()]
     if cell.traceback:
         lines += ["", cell.traceback.rstrip()]
     return printable("\n".join(lines))
 
 
-def summary(results: Results) -> str:
+def summary(results: Results, most_findings: int = MAX_ITEMS) -> str:
     """The findings, what qualifies them, the tables of outcomes and of uses, and the verdict."""
     findings = find(results.cells)
     unexpected = [_finding(finding) for finding in findings if not finding.example.expected]
@@ -50,13 +54,15 @@ def summary(results: Results) -> str:
     outdated = [f"STALE {cell.id}: {_why_stale(cell)}" for cell in stale(results.cells)]
     flakes = [f"FLAKY {cell.id}: failed once, and not when it ran again" for cell in results.cells if cell.flaky]
     remarks = [f"NOTE {one_line(note)} ({plural(count, 'cell')})" for note, count in notes(results.cells)]
-    refusals = Counter(
-        f"{cell.subject}, {cell.cause}" for cell in results.cells if cell.outcome == "unsupported" and cell.cause
-    )
-    refused = [f"UNSUPPORTED {one_line(cause, 200)} ({plural(n, 'cell')})" for cause, n in refusals.most_common(3)]
+    refused = [
+        one_line(f"UNSUPPORTED {each.example.subject}, {title(each.example)}", 200)
+        + f" ({plural(len(each.cells), 'cell')})"
+        for each in refusals(results.cells)[:3]
+        if each.example.cause
+    ]
     shard = f" (shard {results.shard})" if results.shard else ""
     blocks = [
-        *capped(unexpected, "finding"),
+        *capped(unexpected, "finding", most_findings, ": --findings all shows them, as does the report"),
         "\n".join(capped(known, "known finding")),
         "\n".join(capped(outdated, "stale expectation")),
         "\n".join(capped(flakes, "flake")),
@@ -65,15 +71,15 @@ def summary(results: Results) -> str:
         "\n".join(capped(remarks, "note")),
         "\n".join(f"PROBLEM {problem}" for problem in results.problems),
         _outcome_table(results.cells),
-        *map(_use_table, tables(results.uses)),
+        *([_scoreboard(board)] if (board := scoreboard(results)) else map(_use_table, tables(results.uses))),
         f"{'PASSED' if results.ok else 'FAILED'}{shard}: {verdict(results)}.",
     ]
     return printable("\n\n".join(filter(None, blocks)))
 
 
-def capped(items: Sequence[str], noun: str, limit: int = MAX_ITEMS) -> list[str]:
+def capped(items: Sequence[str], noun: str, limit: int = MAX_ITEMS, advice: str = "") -> list[str]:
     rest = len(items) - limit
-    return [*items[:limit], f"... and {plural(rest, 'more ' + noun)}."] if rest > 0 else list(items)
+    return [*items[:limit], f"... and {plural(rest, 'more ' + noun)}{advice}."] if rest > 0 else list(items)
 
 
 def field(label: str, text: str) -> list[str]:
@@ -91,11 +97,12 @@ def _diagnosis(cell: CellResult, message: str) -> list[str]:
     if cell.expected and not cell.failed:
         return [f"STALE {cell.id}", *field("Found", _why_stale(cell)), *field("Known", cell.reason)]
     stage = first_stage(cell)
+    has_a_cause = cell.title or not (cell.cause in ("", cell.case) or cell.cause.startswith(BREAKS_ITS_RULE))
     return [
         f"{cell.outcome.upper()} {cell.id}",
+        *field("Cause", title(cell) if has_a_cause else ""),
         *field("Rule", cell.rule),
         *field("Found", message),
-        *field("Cause", one_line(shared_cause(cell))),
         *([f"  {stage}"] if stage else []),
         *field("Hint", cell.hint),
         *field("Note", cell.note),
@@ -149,6 +156,18 @@ def _use_table(table: Table) -> str:
         statuses = ["-" if result.status == "not_run" else result.status for result in row.by_mode]
         reasons = "; ".join(result.because for result in row.obstacles)
         rows.append([f"  {row.use}", *statuses, one_line(reasons, 120)])
+    return _aligned(rows, "<" * len(rows[0]))
+
+
+def _scoreboard(board: Scoreboard) -> str:
+    rows = [["", *board.uses, "ops right"]]
+    for score in board.scores:
+        ops = f"{score.ops_right} of {score.ops_tried}" if score.ops_tried else "-"
+        statuses = [
+            "/".join(dict.fromkeys(result.status for result in by_mode if result.status != "not_run"))
+            for by_mode in score.uses
+        ]
+        rows.append([one_line(score.subject), *(status or "-" for status in statuses), ops])
     return _aligned(rows, "<" * len(rows[0]))
 
 

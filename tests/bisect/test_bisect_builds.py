@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Index, Repository, read_outcome, torchconform, write
+from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, SUBCLASS, Index, Repository, read_outcome, torchconform, write
 
 from torchconform.bisect.builds import Builds, with_missing_packages
 from torchconform.bisect.search import Search
@@ -13,9 +13,12 @@ from torchconform.bisect.summary import pytorch_commits
 from torchconform.builds import store
 from torchconform.builds.environment import Unusable
 from torchconform.builds.index import candidates, list_builds
+from torchconform.builds.resolving import Held
 from torchconform.cache import cache_folder
 from torchconform.cli.main import main
 from torchconform.reports.errors import UsageError
+
+WITH_A_HELPER = f"import helper\n{SUBCLASS}".replace("FACTOR", "helper.FACTOR")
 
 
 def versions(index, good, bad, nightly=False):
@@ -63,7 +66,7 @@ def test_a_fix_is_found_past_a_build_that_does_not_install():
     }.items():
         index.add("tiny", version, f"OUTCOME = {outcome!r}", requires=["absent"] * (version == "1.2"))
     builds = candidates(list_builds("tiny", index.url), "1.10", "1.0", nightly=False)
-    search = Search(Builds(builds, []), read_outcome, Path())
+    search = Search(Builds(builds, Held([])), read_outcome, Path())
     answer = search.run()
     assert (answer.before, answer.suspects, answer.is_fix) == ("tiny 1.3", ["tiny 1.9"], True)
     assert "did not install" in search.seen["tiny 1.2"].obstacle
@@ -91,7 +94,6 @@ def test_a_day_without_a_build_widens_the_range():
     index = index_of(*days, "1.0")
     assert versions(index, "2026-01-05", "20260108", nightly=True) == days[1:]
     assert versions(index, "2026-01-05", "2026-01-03", nightly=True) == days[2::-1]
-    assert versions(index, "2025-01-01", "2027-01-01", nightly=True) == days
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_a_day_without_a_build_widens_the_range():
         ("--good 1.0 --bad main", "neither a version nor a date"),
         ("--good 1.0 --bad 1.0.0", "are both tiny 1.0"),
         ("--good 2025-01-01 --bad 2025-01-09", "from 2026-01-01 to 2026-01-01 only"),
+        ("--good 2025-01-01 --bad 2026-01-01", "so none for 2025-01-01"),
         ("--good 1.0", "give both --good and --bad"),
         ("--good 1.0 --bad 2.0 --build make", "--build does not go with a search over builds"),
         ("--good 1.0 --bad 2.0 --stages", "does not go with --stages"),
@@ -139,28 +142,66 @@ def test_an_installer_that_takes_another_version_is_caught(monkeypatch):
     monkeypatch.setenv("UV_OVERRIDE", "overrides.txt")
     with (
         pytest.raises(Unusable, match=r"tiny 1\.0 was installed in its place"),
-        store.environment_for(list_builds("tiny", index.url)[1], []),
+        store.environment_for(list_builds("tiny", index.url)[1], Held([])),
     ):
         pass
 
 
 def test_a_checkout_that_hides_the_build_is_caught():
     (build,) = list_builds("tiny", index_of("1.0").url)
-    with store.environment_for(build, []):
+    with store.environment_for(build, Held([])):
         write("tiny/__init__.py", "")
-    with pytest.raises(Unusable, match="is hidden by"), store.environment_for(build, []):
+    with pytest.raises(Unusable, match="is hidden by"), store.environment_for(build, Held([])):
         pass
 
 
 def test_an_environment_is_reused_holds_the_extras_and_sees_torchconform():
     index = Index()
-    wheel = index.add("tiny", "1.0")
+    index.add("tiny", "1.0")
     index.add("extra", "1.0")
     (build,) = list_builds("tiny", index.url)
-    for _ in range(2):
-        with store.environment_for(build, ["extra"]) as environment:
+    for is_reused in (False, True):
+        with store.environment_for(build, Held(["extra"])) as environment:
             assert environment.run("-c", "import extra, tiny, torchconform.cli").returncode == 0
-        wheel.unlink(missing_ok=True)
+            assert environment.python.with_name("mark").exists() == is_reused
+            environment.python.with_name("mark").touch()
+
+
+def test_of_two_packages_with_dated_builds_only_the_one_that_changed_is_named():
+    index = Index()
+    for day in range(1, 7):
+        index.add("tiny", f"1.0.dev2026030{day}", WITH_A_HELPER)
+        index.add("helper", f"1.0.dev2026030{day}", f"FACTOR = {1 + (day >= 4)}")
+    last_lines = {}
+    for moved, held in (("tiny", "helper"), ("helper", "tiny")):
+        options = [f"--package={moved}", f"--with={held}==1.0.dev20260301", f"--index-url={index.url}"]
+        done = torchconform("bisect", CELL, "--good=2026-03-01", "--bad=2026-03-06", *options)
+        last_lines[moved] = (done.stdout or done.stderr).splitlines()[-1]
+    assert last_lines["helper"] == "First bad: `helper 1.0.dev20260304`"
+    assert "do not differ" in last_lines["tiny"]
+
+
+def test_an_extra_holds_still_while_the_index_moves_and_its_version_keys_the_environment():
+    index = index_of("1.0", "2.0")
+    index.add("extra", "1.0")
+    first, second = list_builds("tiny", index.url)
+    held, seen = Held(["extra"]), []
+    for build, search in ((first, held), (second, held), (second, Held(["extra"]))):
+        with store.environment_for(build, search) as environment:
+            seen.append(environment.run("-c", "import importlib.metadata as m; print(m.version('extra'))").stdout)
+        index.add("extra", f"{len(seen) + 1}.0")
+    assert seen == ["1.0\n", "1.0\n", "3.0\n"]
+
+
+def test_a_package_that_a_build_drags_along_is_named_too():
+    index = Index()
+    for version, factor in (("1.0", 1), ("2.0", 2)):
+        index.add("tiny", version, WITH_A_HELPER, [f"helper=={version}"])
+        index.add("helper", version, f"FACTOR = {factor}")
+    done = torchconform("bisect", CELL, "--package=tiny", "--good=1.0", "--bad=2.0", f"--index-url={index.url}")
+    assert (
+        done.stdout.splitlines()[-1] == "First bad: `tiny 2.0`, with which `helper` changed too, and may be the cause"
+    )
 
 
 def test_a_subjects_package_is_added_only_when_nothing_else_brings_it(monkeypatch):
@@ -178,10 +219,10 @@ def test_the_least_recently_used_environment_goes_first_and_one_in_use_stays(mon
     one, two, three = list_builds("tiny", index.url)
     monkeypatch.setenv(store.LIMIT_VARIABLE, "0.0025")
     for build in (one, two, one, three):
-        with store.environment_for(build, []):
+        with store.environment_for(build, Held([])):
             pass
     assert environments() == ["tiny-1", "tiny-3"]
-    with store.environment_for(one, []):
+    with store.environment_for(one, Held([])):
         assert main(["bisect", "--clear-cache"]) == 0
         assert environments() == ["tiny-1"]
 

@@ -1,3 +1,4 @@
+import inspect
 import math
 import os
 import signal
@@ -6,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Repository, read_outcome, torchconform, write
+from bisect_fixtures import BROKEN, CELL, FAULTY, SOUND, Index, Repository, read_outcome, torchconform, write
+from driving import block
 
 from torchconform.bisect.commits import Commits
 from torchconform.bisect.search import Search
@@ -185,3 +187,28 @@ def test_wrong_ends(good, message):
     repository.commit("two")
     with pytest.raises(UsageError, match=message):
         search(repository, good, "HEAD")
+
+
+@pytest.mark.parametrize("has_pip", [True, False])
+def test_the_guides_build_script_installs_what_the_build_needs(monkeypatch, has_pip):
+    index, repository = Index(), Repository("checkout")
+    hook = """
+        import zipfile
+
+        def build_editable(folder, *arguments, **options):
+            with zipfile.ZipFile(f"{folder}/tiny-1-py3-none-any.whl", "w") as wheel:
+                wheel.write("template.txt", "tiny.py")
+                wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: tiny\\nVersion: 1\\n")
+                wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
+                wheel.writestr("tiny-1.dist-info/RECORD", "tiny.py,,\\n")
+            return "tiny-1-py3-none-any.whl"
+    """
+    index.add("backend", "1.0", inspect.cleandoc(hook))
+    for name in ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"):
+        monkeypatch.setenv(name, index.url)
+    if not has_pip:
+        monkeypatch.setitem(sys.modules, "pip", None)
+    repository.commit("start", {"pyproject.toml": '[build-system]\nrequires = ["backend"]\nbuild-backend = "backend"'})
+    commits = history(repository, PASS, WRONG, WRONG, file="template.txt")
+    write("build.sh", block("# build.sh", "bisect.md"))
+    assert search(repository, commits[0], commits[-1], f"sh '{Path.cwd()}/build.sh'")[0].suspects == [commits[1]]

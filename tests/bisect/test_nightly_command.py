@@ -1,4 +1,5 @@
 import importlib.util
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,7 @@ def test_two_nights_show_a_regression_and_a_flake_and_a_broken_night_shows_neith
     regressions = (REPORT / "regressions.md").read_text()
     assert "## 1 regression in 1 cell" in regressions
     assert "own.regresses/float32/cpu/eager --good 2.99.0.dev20260301 --bad 2.99.0.dev20260302" in regressions
-    assert f"--nightly --index-url={index.url} --cases=own.py\n" in regressions
+    assert f"--nightly --cases=own.py --index-url={index.url}\n" in regressions
     cells = {cell.case: (cell.outcome, cell.flaky) for cell in load_results(REPORT).cells}
     assert cells == {
         "own.steady": ("pass", False),
@@ -115,6 +116,17 @@ def test_a_night_with_problems_is_not_what_the_next_is_compared_with(monkeypatch
     night = ["nightly", "--package=tiny", f"--index-url={index.url}", "--explore=0"]
     assert [main(night) for _ in range(3)] == [0, 1, 1]
     assert "pass -> wrong" in (REPORT / "regressions.md").read_text()
+
+
+def test_an_index_that_has_stalled_is_noticed_and_then_fails_the_night(monkeypatch):
+    index = Index()
+    index.add("tiny", "1.0.dev20200101")
+    days = iter([date.today().isoformat(), "2020-01-03"])
+    monkeypatch.setattr(nightly, "run_cells", lambda *_: Results({"torch": "2"}, [result()], next(days)))
+    night = ["nightly", "--package=tiny", f"--index-url={index.url}", "--explore=0"]
+    for status in (0, 1):
+        assert main(night) == status
+        assert "The index may have stalled" in (REPORT / "summary.md").read_text()
 
 
 def test_a_night_explores_each_subject():

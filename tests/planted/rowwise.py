@@ -164,7 +164,7 @@ def as_strided(w, size, stride, offset=None):
     columns = w.codes.numel() // max(len(w.scale), 1)
     offset = w.storage_offset() if offset is None else offset
     rows, step = (size[0], stride[0] // columns) if len(size) == 2 else (size[0] // columns, 1)
-    if size[-1] % columns or offset % columns or stride[-1] != 1:
+    if size[-1] % columns or offset % columns or stride[-1] != 1 or (len(size) == 2 and stride[0] % columns):
         raise NotImplementedError("a view that splits rows")
     scale = w.scale.as_strided((rows, 1), (step, 1), offset // columns)
     return Rowwise(w.codes.as_strided(size, stride, offset), scale, w.dtype)

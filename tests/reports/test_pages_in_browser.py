@@ -1,6 +1,9 @@
+import itertools
 import shlex
 
 import pytest
+from driving import torchconform
+from planted.faults import FAULTS
 from sample_runs import HOSTILE, cell, hostile_cell, run
 
 from torchconform.reports.analysis.diff import compare
@@ -125,6 +128,49 @@ def test_a_link_shows_everything_about_a_cell(visit, report):
     assert page.inner_text("#cell-id") == BROKEN.replace("inductor", "eager")
 
 
+def test_an_entry_speaks_only_of_the_cells_that_the_filters_select(visit, report):
+    page = visit(report, "#dtype=bfloat16")
+    assert visible(page, "#findings .aside") == ["1 cell · from inductor"]
+    assert visible(page, "#recompiles .title") == ["size is not 1"]
+    assert "/bfloat16/" in copied(page, page.locator("#findings .copy"))
+
+
+def test_refusals_and_limits_are_listed_by_cause(visit, tmp_path):
+    cells = [cell("unsupported", f"a.{index}", cause="no cat" if index else "no add") for index in range(4)]
+    page = visit(write_report(run(*cells, cell("torch_limit", cause="no rule")), tmp_path))
+    assert visible(page, "#refusals .title") == ["no cat", "no add"]
+    assert visible(page, "#limits .title") == ["no rule"]
+
+
+def test_closing_a_cell_leaves_no_step_for_the_back_button(visit, report):
+    page = visit(report)
+    for _ in range(3):
+        page.click("#grid .mark.wrong")
+        page.click("dialog >> text=Close")
+        page.wait_for_url(lambda url: "cell=" not in url)
+    page.go_back()
+    assert page.url == "about:blank"
+
+
+def test_selecting_text_past_the_panels_edge_keeps_it_open(visit, report):
+    page = visit(report, f"#cell={BROKEN}")
+    page.hover("#cell-id")
+    page.mouse.down()
+    page.mouse.move(2, 2)
+    page.mouse.up()
+    assert page.is_visible("dialog")
+    page.mouse.click(2, 2)
+    page.wait_for_selector("dialog", state="hidden")
+
+
+def test_a_search_opens_folded_topics_and_matches_outcomes_and_hints(visit, tmp_path):
+    page = visit(write_report(run(cell(), cell("unsupported", "view.t", hint="Share the codes.")), tmp_path))
+    page.click("#fold")
+    for words in ("unsupported", "share the"):
+        page.fill("#search", words)
+        assert len(visible(page, "#grid .mark.unsupported")) == len(visible(page, "#grid .mark")) == 1
+
+
 def test_a_link_to_what_the_run_lacks_says_so(visit, report):
     page = visit(report, "#subject=other&cell=a/b")
     assert page.inner_text("#unknown-cell") == "This run has no cell a/b."
@@ -156,6 +202,7 @@ def test_a_large_run_opens_its_failing_topics_and_keeps_the_rest_in_reach(visit,
     page = visit(write_report(run(*cells, *failures), tmp_path))
     assert (page.locator("#grid .mark").count(), len(visible(page, "#findings .entry"))) == (15, 12)
     page.click("#findings .more")
+    assert page.evaluate("document.activeElement.matches('#findings .entry:nth-child(13) summary')")
     page.click("#fold")
     page.locator("#grid tr:last-child button").click()
     assert (page.locator("#grid .mark").count(), len(visible(page, "#findings .entry"))) == (1615, 15)
@@ -211,6 +258,7 @@ def test_changes_can_be_searched_and_their_bisect_copied(visit, tmp_path, kind):
     page = visit(write(kind, old, run(cell("wrong"), cell(case="to.dtype")), tmp_path))
     assert len(visible(page, ".entry")) == 2
     page.fill("#search", "linear")
+    page.reload()
     page.evaluate("document.querySelector('.entry').open = true")
     assert len(visible(page, ".entry")) == 1
     assert copied(page, page.locator(".copy").first) == f"torchconform bisect {cell().id} --good 2.12.0 --bad 2.13.0"
@@ -243,3 +291,38 @@ def test_diff_and_history_show_a_use_that_stopped(visit, tmp_path):
     for path in (write_diff(compare(old, new), tmp_path / "diff"), write_history(collect([old, new]), tmp_path / "h")):
         assert "1 use stopped working" in visible(page := visit(path), "h1 span")[0]
         assert visible(page, "#uses .title") == ["ddp in eager"]
+
+
+def test_a_report_of_many_subjects_opens_with_the_scoreboard(visit, tmp_path):
+    outcomes = {HOSTILE: "wrong", "best": "pass", "refuses": "unsupported"}
+    cells = [each for subject, outcome in outcomes.items() for each in run_with_uses(outcome, subject).cells]
+    page = visit(write_report(run(*cells, uses=judge_uses(cells)), tmp_path))
+    assert page.locator("main section").first.get_attribute("id") == "scoreboard"
+    assert visible(page, "#scoreboard tbody th")[0] == "best"
+    assert visible(page, "#scoreboard td[title] a") == ["66%", "0%", "0%"]
+    page.click("#scoreboard .mark.broken")
+    assert page.text_content("#cell-id") == f"{HOSTILE}/ddp.construction/float32/cpu/eager"
+    assert page.evaluate("window.ran") is None
+
+
+def test_the_labels_of_a_history_do_not_run_together_on_a_phone(visit, tmp_path):
+    runs = [run(cell(), started=f"2027-01-01T14:02:0{second}") for second in range(4)]
+    page = visit(write_history(collect(runs, ["a-long-name"] * 4), tmp_path))
+    page.set_viewport_size({"width": 360, "height": 700})
+    boxes = [label.bounding_box() for label in page.locator(".axis span:visible").all()]
+    assert all(left["x"] + left["width"] + 4 <= right["x"] for left, right in itertools.pairwise(boxes))
+    assert len(boxes) > 1
+
+
+def test_the_commands_that_a_page_offers_run(visit, tmp_path):
+    FAULTS[0].write(tmp_path)
+    call = "lambda x, w, b: F.linear(x, w, bias=b), cell.dense(8, 128), cell.subclass(256, 128), cell.dense(256)"
+    own = f"import torch.nn.functional as F\ndef test_it(cell):\n    cell.assert_matches_dense({call})\n"
+    (tmp_path / "my cases.py").write_text(own)
+    cell_id = f"{FAULTS[0].subject}/my cases.it/float32/cpu/dynamo"
+    torchconform("run", f"--cell={cell_id}", "--cases=my cases.py", cwd=tmp_path)
+    page = visit(tmp_path / "conformance-report" / "index.html", f"#cell={cell_id}")
+    repro, debug, stages, _ = (shlex.split(text)[1:] for text in page.locator("dialog .command code").all_inner_texts())
+    assert "assert_close" in torchconform(*repro, cwd=tmp_path).stdout
+    assert "WRONG: the result" in torchconform(*debug, cwd=tmp_path).stdout
+    assert "First bad stage: `eager`" in torchconform(*stages, cwd=tmp_path).stdout

@@ -119,7 +119,7 @@ def test_the_bisect_command_searches_what_changed(old, new, mode, options):
     passed, failed = (cell(outcome, subject="torchao-nf4", mode=mode) for outcome in ("pass", "wrong"))
     diff = compare(run(passed, environment=old), run(failed, environment=new))
     command = f"torchconform bisect {failed.id} {options}"
-    assert diff.regressions[0].bisect == command
+    assert diff.regressions[0].bisects[0] == command
     assert command in to_text(diff)
     assert all(f"{name}: {old[name]} -> {new[name]}" in to_markdown(diff) for name in old)
 
@@ -157,3 +157,13 @@ def test_the_report_of_a_run_is_not_overwritten(tmp_path, capsys, command):
     assert main([command, str(tmp_path), str(tmp_path), "--report", str(tmp_path)]) == 2
     assert "holds the report of a run" in capsys.readouterr().err
     assert page.read_bytes() == before
+
+
+def test_runs_that_differ_in_two_packages_get_a_bisect_for_each():
+    old, new = ({"torch": f"2.1{n}.0", "torchao": f"0.1{n}.0"} for n in (2, 3))
+    diff = compare(run(cell(), environment=old), run(cell("wrong"), environment=new))
+    assert [command.partition("eager ")[2] for command in diff.regressions[0].bisects] == [
+        "--good 2.12.0 --bad 2.13.0",
+        "--good 0.12.0 --bad 0.13.0 --package torchao",
+    ]
+    assert "The runs differ in 2 packages" in to_text(diff)

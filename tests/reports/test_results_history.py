@@ -59,8 +59,8 @@ def test_a_change_has_its_date_and_a_bisect_from_the_last_good_run():
     (timeline,) = history.timelines
     broke, fixed = timeline.transitions
     assert (history.runs[broke.position].label, broke.before, broke.after) == ("2026-01-04", "pass", "wrong")
-    assert broke.bisect.endswith("--good 2.14.0.dev20260102 --bad 2.14.0.dev20260104 --nightly")
-    assert (history.runs[fixed.position].label, fixed.bisect) == ("2026-01-06", "")
+    assert broke.bisects[0].endswith("--good 2.14.0.dev20260102 --bad 2.14.0.dev20260104 --nightly")
+    assert (history.runs[fixed.position].label, fixed.bisects) == ("2026-01-06", [])
     assert timeline.cells[0].message == "values differ"
     assert [each.counts["pass"] for each in history.runs] == [2, 2, 0, 1, 1, 2]
 
@@ -74,6 +74,20 @@ def test_runs_without_a_time_keep_the_order_given():
 def test_runs_of_one_day_are_ordered_and_told_apart_in_utc():
     history = collect(run(cell(), started=f"2026-01-01T{time}") for time in ("09:00:00Z", "10:00:00+05:00"))
     assert [each.label for each in history.runs] == ["2026-01-01 05:00", "2026-01-01 09:00"]
+
+
+def test_runs_of_one_minute_are_named_and_each_change_of_cause_is_dated():
+    causes = ["", "a wrong slice", "", "a graph break", "a recompile"]
+    runs = [
+        run(cell("wrong" if cause else "pass", cause=cause, check=cause), started=f"2026-01-01T14:02:0{second}Z")
+        for second, cause in enumerate(causes)
+    ]
+    history = collect(runs, list("abcde"))
+    (timeline,) = history.timelines
+    assert history.runs[1].label == "b (2026-01-01 14:02:01)"
+    assert [(change.position, change.title) for change in timeline.transitions] == list(enumerate(causes))[1:]
+    assert timeline.status == "broken"
+    assert [bool(change.bisects) for change in timeline.transitions] == [True, False, True, False]
 
 
 def test_shards_are_not_taken_for_runs():

@@ -80,6 +80,7 @@ BAD_FILES = {
     "nan": (TEXT.replace("0.31", "NaN"), "nan is not a number of seconds"),
     "shard": (TEXT.replace("2/3", "4/3"), "'4/3'"),
     "date": (TEXT.replace("2026-12-01T03", "yesterday"), "yesterday"),
+    "year 1": (TEXT.replace("2026-12-01T03", "0001-01-01T00"), "cannot have started"),
     "twice": (json.dumps({**json.loads(TEXT), "cells": json.loads(TEXT)["cells"] * 2}), "appears 2 times"),
 }
 

@@ -54,6 +54,7 @@ def test_machines_may_differ(tmp_path):
     [
         ({"environment": {"torch": "2.14.0"}}, "torch is 2.13.0+cpu in one and 2.14.0 in the other"),
         ({"environment": {"python": "3.12.1"}}, "Python is 3.11 in one and 3.12"),
+        ({"environment": {"torchconform": "9.0"}}, "torchconform is 0.1.0 in one and 9.0"),
         ({"shard": "2/4"}, "number of shards is 3 in one and 4"),
         ({"shard": "1/3"}, "both shard 1/3"),
         ({"shard": ""}, "a whole run"),

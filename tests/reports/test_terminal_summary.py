@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -22,9 +23,9 @@ def test_one_defect_reads_as_one_finding_shown_by_its_simplest_cell():
     ]
     assert summary(run(cell(), *cells)) == (
         "WRONG nf4/linear.bias/float32/cpu/eager\n"
+        "  Cause: no bias\n"
         "  Rule:  F.linear adds its bias.\n"
         "  Found: 8 differ.\n"
-        "  Cause: no bias\n"
         "  Already wrong in eager, so the compiler is not the cause.\n"
         "  Hint:  Add it.\n"
         "  Cells: 16, in linear.bias, module.linear\n"
@@ -83,6 +84,17 @@ def test_many_findings_are_capped_and_counted():
     assert text.count("ERROR") == 10
     assert "and 15 more findings" in text
     assert "and 94 more lines" in text
+
+
+def test_findings_are_ranked_by_harm_and_not_by_their_cells():
+    harms = ["lenient", "other", "cost", "use", "crash", "values"]
+    cells = [
+        cell("error", f"a.{harm}{copy}", cause=harm, **({"essential_to": "ddp"} if harm == "use" else {"harm": harm}))
+        for place, harm in enumerate(harms)
+        for copy in range(10 - place)
+    ]
+    assert re.findall("Cause: (.*)", summary(run(*cells))) == harms[::-1]
+    assert "and 4 more findings: --findings all" in summary(run(*cells), 2)
 
 
 def test_describe_gives_the_stage_the_events_and_the_traceback():

@@ -24,3 +24,14 @@ document.addEventListener("keydown", (event) => {
     find("#search").select();
   }
 });
+
+// A link to a section leaves the address, which holds the search and the filters, as it is.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("nav a");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  const section = find(link.hash);
+  section.tabIndex = -1;
+  section.focus();
+  section.scrollIntoView();
+});

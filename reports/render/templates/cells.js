@@ -16,7 +16,7 @@ for (const [name, { values, codes }] of Object.entries(data.columns)) {
 }
 const cells = Array.from({ length: data.count }, (_, position) => new Cell(position));
 
-const SEARCHED = ["rule", "message", "cause", "note", "reason", "refused_op", "graph_breaks", "recompiles"];
+const SEARCHED = ["outcome", "rule", "message", "title", "cause", "hint", "note", "reason", "refused_op", "graph_breaks", "recompiles"];
 const OUTCOME_GROUPS = new Map([["unexpected", "unexpected"], ["failing", "failed"], ["flaky", "flaky"]]);
 
 function mentions(word) {

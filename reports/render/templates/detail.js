@@ -2,8 +2,29 @@
 const dialog = find("#cell");
 
 const shellQuote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
-const promise = (cell) => (cell.check === data.brokenPromise ? ["--use", cell.essential_to] : []);
-const commandLine = (name, cell, ...options) => ["torchconform", name, cell.id, ...options, ...promise(cell)].map(shellQuote).join(" ");
+const commandLine = (name, cell, ...options) =>
+  ["torchconform", name, cell.id, ...options, ...JSON.parse(cell.options || "[]")].map(shellQuote).join(" ");
+// The id cannot rebuild a cell that `explore` made, nor one of a notebook's subjects.
+const hasCommands = (cell) => !cell.script && !cell.subject.startsWith(data.unimportable);
+const repro = (cell) => (hasCommands(cell) ? command(commandLine("repro", cell)) : cell.script && command(cell.script));
+const badge = (cell) => element("span", { class: `badge ${cell.state}${cell.expected && cell.failed ? " known" : ""}` }, `${data.symbols[cell.state]} ${cell.label}`);
+const owner = ({ in_control }) => element("span", { class: `badge ${in_control ? "torch_limit" : "wrong"}` }, in_control ? "PyTorch's" : "subject's");
+
+function factList(facts) {
+  const given = Object.entries(facts).filter(([, value]) => value);
+  return element("dl", {}, given.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
+}
+
+function diagnosis(cell) {
+  return {
+    Rule: cell.rule,
+    Found: cell.message && element("pre", {}, cell.message),
+    Stage: cell.first_stage,
+    Hint: cell.hint,
+    Note: cell.note,
+    Known: cell.expected && (cell.reason || "Listed in the expectations file."),
+  };
+}
 
 function command(text) {
   return element("div", { class: "command" }, element("code", {}, text), element("button", { type: "button", class: "copy" }, "Copy"));
@@ -25,17 +46,16 @@ function bisectCommands(cell) {
 }
 
 function events(json) {
-  return JSON.parse(json || "[]").map(({ reason, location, in_control }) =>
-    element("div", { class: "event" },
-      element("span", { class: `badge ${in_control ? "torch_limit" : "wrong"}` }, in_control ? "PyTorch's" : "subject's"),
-      " ", element("code", { class: "muted" }, location), element("pre", {}, reason)));
+  return JSON.parse(json || "[]").map((event) =>
+    element("div", { class: "event" }, owner(event), " ", element("code", { class: "muted" }, event.location),
+      event.control && element("span", { class: "muted" }, `, as with ${event.control}`), element("pre", {}, event.reason)));
 }
 
 function compilerCounts(cell, breaks, recompiles) {
   const counts = ({ graphs, graph_breaks, recompiles }) =>
     `${plural(graphs, "graph")}, ${plural(graph_breaks, "graph break")}, ${plural(recompiles, "recompile")}`;
   const own = counts({ graphs: cell.graphs, graph_breaks: breaks.length, recompiles: recompiles.length });
-  return [own, cell.plain && element("div", { class: "muted" }, `A plain tensor: ${counts(JSON.parse(cell.plain))}`)];
+  return [cell.graphs ? `In all: ${own}` : own, cell.plain && element("div", { class: "muted" }, `A plain tensor: ${counts(JSON.parse(cell.plain))}`)];
 }
 
 function siblings(cell) {
@@ -56,18 +76,15 @@ function siblings(cell) {
 function showCell(cell) {
   const [breaks, recompiles] = [events(cell.graph_breaks), events(cell.recompiles)];
   const facts = {
-    Rule: cell.rule,
-    Found: cell.message && element("pre", {}, cell.message),
-    Stage: cell.stage,
-    Hint: cell.hint,
-    Note: cell.note,
-    Known: cell.expected && (cell.reason || "Listed in the expectations file."),
+    ...diagnosis(cell),
     Flaky: cell.flaky && "It failed once, and not when it ran again.",
-    Repro: command(cell.script || commandLine("repro", cell)),
-    Bisect: !cell.script && !["pass", "not_run"].includes(cell.outcome) && bisectCommands(cell),
+    Repro: repro(cell),
+    Debug: hasCommands(cell) && cell.failed && command(commandLine("debug", cell)),
+    Bisect: hasCommands(cell) && !["pass", "not_run"].includes(cell.outcome) && bisectCommands(cell),
     Compiled: compilerCounts(cell, breaks, recompiles),
     Breaks: breaks.length && breaks,
     Recompiles: recompiles.length && recompiles,
+    Printed: cell.output.trim() && element("pre", { class: "trace" }, cell.output),
     Traceback: cell.traceback && element("pre", { class: "trace" }, cell.traceback),
   };
   const share = element("button", { type: "button" }, "Copy link");
@@ -76,17 +93,19 @@ function showCell(cell) {
   close.onclick = () => dialog.close();
   dialog.replaceChildren(element("article", {},
     element("header", {},
-      element("span", { class: `badge ${cell.state}` }, `${data.symbols[cell.state]} ${cell.label}`),
+      badge(cell),
       element("span", { class: "muted" }, seconds(cell)), share, close),
     element("h2", { id: "cell-id" }, cell.id),
     siblings(cell),
-    element("dl", {}, Object.entries(facts).filter(([, value]) => value)
-      .flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)])),
+    factList(facts),
   ));
   if (dialog.open) dialog.querySelector("[aria-current]").focus();
   else dialog.showModal();
 }
 
+// Selecting text from the panel to past its edge also ends in a click on the backdrop.
+let pressed;
+dialog.addEventListener("pointerdown", ({ target }) => (pressed = target));
 dialog.addEventListener("click", ({ target }) => {
-  if (target === dialog) dialog.close();
+  if (target === dialog && pressed === dialog) dialog.close();
 });

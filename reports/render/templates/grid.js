@@ -6,7 +6,7 @@ const grid = find("#grid");
 // The reader's own choices, which outlast a change of filter.
 const unfolded = new Map();
 
-function drawGrid(shown) {
+function drawGrid(shown, isSearch) {
   const modesOf = new Map();
   for (const [subject, own] of Map.groupBy(shown, (cell) => cell.subject)) {
     const modes = new Set(own.map((cell) => cell.mode));
@@ -32,7 +32,9 @@ function drawGrid(shown) {
   const everythingFits = slots(shown) <= SLOT_BUDGET;
   let room = SLOT_BUDGET;
   const bodies = topics.map(([topic, own]) => {
-    const wanted = unfolded.get(topic) ?? (everythingFits || (own.some((cell) => cell.unexpected) && slots(own) <= room));
+    const fits = everythingFits || (own.some((cell) => cell.unexpected) && slots(own) <= room);
+    // What a search finds is shown, even in a topic that the reader has folded.
+    const wanted = isSearch ? room > 0 || unfolded.get(topic) : (unfolded.get(topic) ?? fits);
     if (wanted) room -= slots(own);
     return topicBody(topic, own, { columns, dense }, wanted);
   });

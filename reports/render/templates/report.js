@@ -2,27 +2,9 @@
 const form = find("#filters");
 const controls = [...form.querySelectorAll("[name]")];
 const bySeconds = cells.toSorted((a, b) => b.seconds - a.seconds);
-const lists = [...document.querySelectorAll(".list")].map((list) => ({
-  list,
-  entries: [...list.querySelectorAll("[data-cells]")].map((entry) => [entry, entry.dataset.cells.trim().split(" ").map(Number)]),
-}));
 let drawnFilters;
 
 const activeFilters = () => new URLSearchParams(controls.filter(({ value }) => value).map(({ name, value }) => [name, value]));
-
-function drawList({ list, entries }, selected, size = Number(list.dataset.size)) {
-  let matches = 0;
-  for (const [entry, positions] of entries) {
-    const hidden = !positions.some((position) => selected[position]) || ++matches > size;
-    if (entry.hidden !== hidden) entry.hidden = hidden;
-  }
-  list.classList.add("drawn");
-  list.querySelector(".empty").hidden = matches > 0;
-  const more = list.querySelector(".more");
-  more.hidden = matches <= size;
-  more.textContent = `Show more (${(matches - size).toLocaleString("en")} left)`;
-  more.onclick = () => drawList({ list, entries }, selected, size + 200);
-}
 
 function drawSlowest(selected) {
   const rows = bySeconds.filter((cell) => selected[cell.position]).slice(0, 10).map((cell) =>
@@ -39,9 +21,10 @@ function applyFilters() {
   const shown = select(filters);
   const selected = new Uint8Array(cells.length);
   for (const cell of shown) selected[cell.position] = 1;
-  for (const list of lists) drawList(list, selected);
+  for (const list of document.querySelectorAll(".list")) drawList(list, selected);
+  for (const section of document.querySelectorAll("[data-for-one-subject]")) section.hidden = !filters.has("subject");
   for (const table of document.querySelectorAll("[data-subject]")) table.hidden = filters.has("subject") && filters.get("subject") !== table.dataset.subject;
-  drawGrid(shown);
+  drawGrid(shown, filters.has("q"));
   drawSlowest(selected);
   find("#count").textContent = (drawnFilters && `${shown.length.toLocaleString("en")} of `) + plural(cells.length, "cell");
   find("#clear").hidden = !drawnFilters;
@@ -67,7 +50,8 @@ function readAddress() {
 function writeAddress(method, cellId) {
   const address = activeFilters();
   if (cellId) address.set("cell", cellId);
-  history[method](null, "", `#${address}`.replaceAll("%2F", "/"));
+  const isOurStep = method === "pushState" || Boolean(cellId && history.state?.isOurStep);
+  history[method]({ isOurStep }, "", `#${address}`.replaceAll("%2F", "/"));
 }
 
 form.addEventListener("submit", (event) => event.preventDefault());
@@ -81,24 +65,20 @@ find("#clear").addEventListener("click", () => {
   find("#search").focus();
 });
 dialog.addEventListener("close", () => {
-  if (!dialog.open && find("#unknown-cell").hidden) writeAddress("replaceState");
+  if (dialog.open || !find("#unknown-cell").hidden || !new URLSearchParams(location.hash.slice(1)).has("cell")) return;
+  // Opening the cell made a step for the Back button, which closing it must not leave behind.
+  if (history.state?.isOurStep) history.back();
+  else writeAddress("replaceState");
 });
 window.addEventListener("hashchange", readAddress);
 
-// Links to a cell or a section keep the filters.
+// A link to a cell keeps the filters.
 document.addEventListener("click", (event) => {
-  const link = event.target.closest("a[href^='#cell='], nav a");
+  const link = event.target.closest("a[href^='#cell=']");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  if (link.closest("nav")) {
-    const section = find(link.hash);
-    section.tabIndex = -1;
-    section.focus();
-    section.scrollIntoView();
-  } else {
-    writeAddress(dialog.open ? "replaceState" : "pushState", new URLSearchParams(link.hash.slice(1)).get("cell"));
-    readAddress();
-  }
+  writeAddress(dialog.open ? "replaceState" : "pushState", new URLSearchParams(link.hash.slice(1)).get("cell"));
+  readAddress();
 });
 
 readAddress();
