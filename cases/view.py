@@ -81,6 +81,13 @@ def test_uneven(cell: Cell, view: Callable[..., Any]) -> None:
     cell.assert_matches_dense(view, cell.subclass(129, 131), exact=True)
 
 
+@eager_only
+@each({"t": VIEWS["t"], "flat": lambda w: w.view(-1), "as_strided": lambda w: w.as_strided((w.numel(),), (1,))})
+def test_one_row(cell: Cell, view: Callable[..., Any]) -> None:
+    """A view of a weight of one row has the right values, though its scale per row looks like one for the whole."""
+    cell.assert_matches_dense(view, cell.subclass(1, 128), exact=True)
+
+
 @each(CHAINS)
 def test_chain(cell: Cell, view: Callable[..., Any]) -> None:
     """A view of a view has the right shape and values.

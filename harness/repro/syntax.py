@@ -95,13 +95,18 @@ def called(function: ast.expr, arguments: list[ast.expr]) -> ast.expr:
     return substituted(function.body, bound) if is_safe and not names_bound(function.body) else call
 
 
+def _reachable(body: list[ast.stmt]) -> list[ast.stmt]:
+    end = next((index for index, each in enumerate(body) if isinstance(each, ast.Return)), len(body))
+    return body[: end + 1]
+
+
 class Tidy(ast.NodeTransformer):
-    """Removes annotations and docstrings, and the branches that constants rule out."""
+    """Removes annotations and docstrings, and the code that constants rule out."""
 
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
-        if isinstance(getattr(node, "body", None), list) and not node.body:
-            node.body = [ast.Pass()]
+        if isinstance(getattr(node, "body", None), list):
+            node.body = _reachable(node.body) or [ast.Pass()]
         for field in ("annotation", "returns"):
             if hasattr(node, field):
                 setattr(node, field, None)
@@ -116,7 +121,8 @@ class Tidy(ast.NodeTransformer):
         for field in fields:
             field.annotation = ast.Name("object", ast.Load())
         node.body = [part for part in node.body if part not in fields]
-        self.generic_visit(node).body[:0] = fields
+        rest = self.generic_visit(node).body
+        node.body = fields + [part for part in rest if not (fields and isinstance(part, ast.Pass))]
         return node
 
     def visit_Expr(self, node: ast.Expr) -> Any:

@@ -12,8 +12,9 @@ from torchconform import layers
 from torchconform.checks import is_plain
 from torchconform.published.pytorch import clone
 from torchconform.subjects import Subject, dequantize
-from torchconform.trial.exceptions import Declined, NeedsAWeight, Owners, RuledOut, is_deliberate
+from torchconform.trial.exceptions import Declined, NeedsAWeight, RuledOut, is_deliberate
 from torchconform.trial.joining import Joining
+from torchconform.trial.owners import Owners
 
 
 def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:

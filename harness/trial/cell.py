@@ -18,8 +18,9 @@ from torchconform.subjects import Subject
 from torchconform.trial import building
 from torchconform.trial.compare import Difference, Snapshot, can_differ, difference, sketch, snapshots
 from torchconform.trial.evidence import StandInWatch
-from torchconform.trial.exceptions import Owners, path_through_cases
+from torchconform.trial.exceptions import path_through_cases
 from torchconform.trial.modes import Compiler
+from torchconform.trial.owners import Owners
 from torchconform.verdict.records import Events, Problem, Sample, without_details
 
 Function = TypeVar("Function", bound=Callable[..., Any])

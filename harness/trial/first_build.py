@@ -16,8 +16,8 @@ from torchconform.plan.selection import SubjectFacts
 from torchconform.reports.errors import UsageError
 from torchconform.subjects import Subject, dequantize
 from torchconform.trial import building
-from torchconform.trial.exceptions import Owners
 from torchconform.trial.loading import SHAPE, describe_error, load_subject
+from torchconform.trial.owners import Owners
 
 
 def try_subject(name: str, device: str) -> SubjectFacts:

@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 from torchconform.reports.text import short_location
-from torchconform.trial.exceptions import HOOKS, Owner, Owners
+from torchconform.trial.exceptions import HOOKS
+from torchconform.trial.owners import Owner, Owners
 
 # These are entered in nearly every case, or change nothing, so being entered makes none of them a suspect.
 _EVERYDAY = (*HOOKS, "__new__", "__init__", "__repr__", "__tensor_flatten__", "__eq__", "__hash__", "dequantize")

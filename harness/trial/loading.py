@@ -18,7 +18,7 @@ from torchconform.published import BUILT_IN
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
 from torchconform.subjects import Subject
-from torchconform.trial.exceptions import is_installed, tensor_subclasses
+from torchconform.trial.owners import is_installed, tensor_subclasses
 
 # The shape of an ordinary case's weight. Block quantizers take it, and it is not square.
 SHAPE = (256, 128)

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from torchconform.checks import inner_tensors
 from torchconform.trial import building
-from torchconform.trial.exceptions import UNANSWERED, Owner
+from torchconform.trial.exceptions import UNANSWERED
+from torchconform.trial.owners import Owner
 from torchconform.trial.run import Attempt
 from torchconform.verdict.records import Problem, Trial
 

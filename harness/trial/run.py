@@ -14,9 +14,10 @@ from torchconform.trial import building, pinning
 from torchconform.trial.assertions import Reached
 from torchconform.trial.case_files import function_of
 from torchconform.trial.cell import Built, Cell, Setting
-from torchconform.trial.exceptions import Owners, problem_from
+from torchconform.trial.exceptions import problem_from
 from torchconform.trial.modes import Compiler
 from torchconform.trial.observer import watching
+from torchconform.trial.owners import Owners
 from torchconform.verdict.records import ROUNDS, Problem, Sample, Trial
 
 

@@ -14,7 +14,7 @@ import torch
 
 from torchconform.reports.errors import UsageError
 from torchconform.reports.text import one_line
-from torchconform.trial.exceptions import tensor_subclasses
+from torchconform.trial.owners import tensor_subclasses
 
 
 class _Pickler(cloudpickle.Pickler):
