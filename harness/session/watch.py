@@ -107,6 +107,8 @@ def watch(
             }
             engine, library_files = engine.next_pass()
             libraries.add(library_files)
+            if own.have_changed(at_once=True):
+                continue
             print("Watching for a save. Ctrl-C ends it.", flush=True)
             while not (own.have_changed() or libraries.have_changed()):
                 time.sleep(_POLL_SECONDS)
