@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, settings
 from torchconform.cases._views import VIEWS
 from torchconform.checks import (
     assert_equal,
@@ -48,6 +48,7 @@ def test_view(cell: Cell, view: Callable[..., Any]) -> None:
 
 
 @each(COPIES)
+@settings(harm="values")
 def test_copy(cell: Cell, copy: Callable[..., Any]) -> None:
     """A copy has the same values as its source, and keeps them when the source is overwritten.
 
@@ -71,6 +72,7 @@ def test_data(cell: Cell) -> None:
 
 @eager_only
 @each(RESULTS)
+@settings(harm="values")
 def test_result(cell: Cell, op: Callable[..., Any]) -> None:
     """Writing to the result of an op does not change its operand.
 
@@ -80,6 +82,7 @@ def test_result(cell: Cell, op: Callable[..., Any]) -> None:
     assert_independent(cell, op(weight), weight, "the result of an op on it")
 
 
+@settings(harm="values")
 def test_write_to_clone(cell: Cell) -> None:
     """Writing to a clone does not change its source."""
     weight = cell.subclass(256, 128)
@@ -95,6 +98,7 @@ def test_detach_keeps_the_type(cell: Cell) -> None:
 
 
 @eager_only
+@settings(harm="values")
 def test_unrelated_weights(cell: Cell) -> None:
     """Two weights that were built separately share nothing."""
     first, second = cell.subclass(256, 128), cell.subclass(256, 128)

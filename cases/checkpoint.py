@@ -81,7 +81,10 @@ def test_safetensors(cell: Cell) -> None:
 
     def stored(tensor: Any) -> torch.Tensor:
         if is_plain(tensor):
-            return safetensors.torch.load(safetensors.torch.save({"": tensor.contiguous()}))[""].to(tensor.device)
+            # Through a file, as users do it: loading from bytes knows fewer dtypes.
+            with tempfile.NamedTemporaryFile() as file:
+                safetensors.torch.save_file({"": tensor.contiguous()}, file.name)
+                return safetensors.torch.load_file(file.name)[""].to(tensor.device, copy=True)
         names, metadata = flattened(tensor)
         inner = {name: stored(getattr(tensor, name)) for name in names}
         return type(tensor).__tensor_unflatten__(inner, reloaded(metadata), tensor.shape, tensor.stride())

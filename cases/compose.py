@@ -39,6 +39,7 @@ def test_with_another(cell: Cell) -> None:
     cell.assert_agrees(_halves(cell, output, 2), "the result")
 
 
+@settings(cannot_join=True)
 def test_inside_another(cell: Cell) -> None:
     """The weight computes as an inner tensor of another subclass.
 
@@ -86,7 +87,7 @@ def test_under_other_defaults(cell: Cell) -> None:
     cell.assert_agrees(results, "the result")
 
 
-@settings(modes=("dynamo", "aot_eager", "inductor"))
+@settings(modes=("dynamo", "aot_eager", "inductor"), cannot_join=True)
 def test_cond(cell: Cell) -> None:
     """Each branch of torch.cond computes with its own weight."""
 

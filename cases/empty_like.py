@@ -2,7 +2,7 @@
 
 import torch
 
-from torchconform import Cell, part_of
+from torchconform import Cell, part_of, settings
 from torchconform.checks import (
     assert_equal,
     assert_independent,
@@ -24,6 +24,7 @@ def test_plain(cell: Cell) -> None:
     assert_equal(cell.read(weight), before, "the source")
 
 
+@settings(harm="values")
 def test_own_memory(cell: Cell) -> None:
     """Writing to the result of empty_like does not change its source.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchconform import Cell, each
+from torchconform import Cell, each, settings
 from torchconform.checks import assert_independent, assert_on_device, assert_resembles, other_dtype
 
 COMPILE_IN_ONE_DTYPE = True
@@ -24,6 +24,7 @@ FILLED = {
 
 
 @each(ZEROS)
+@settings(harm="values")
 def test_zeros(cell: Cell, make: Callable[..., Any]) -> None:
     """A factory of zeros gives zeros, in memory of their own.
 

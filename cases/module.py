@@ -48,7 +48,7 @@ def test_to_dtype(cell: Cell) -> None:
     if not cell.is_twin:
         built = cell.subject.read(cell.build(cell.read(layer.weight))).dtype
         converted = cell.subject.read(layer.weight).dtype
-        assert converted == built, f"it reads back as {converted}, and a weight built in {other} as {built}"
+        assert converted == built, f"a weight that was cast to {other} reads back as {converted}, and not as {built}"
     cell.assert_agrees(cell.run(layer, cell.dense(8, 128, dtype=other)), "the result", depth=1.5)
 
 

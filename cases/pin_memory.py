@@ -29,6 +29,7 @@ def test_is_pinned(cell: Cell) -> None:
     cell.assert_agrees((weight.is_pinned(), pinned.is_pinned()), "is_pinned()")
 
 
+@settings(harm="values")
 def test_own_memory(cell: Cell) -> None:
     """A write to a pinned copy does not change its source."""
     allow_pinning()

@@ -10,7 +10,7 @@ from unittest import SkipTest
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, settings
 from torchconform.cases._models import linear_with
 from torchconform.checks import assert_independent, assert_on_device, assert_same_type, inner_tensors
 
@@ -57,6 +57,7 @@ def test_round_trip(cell: Cell, round_trip: Callable[..., Any]) -> None:
 
 @eager_only
 @each({name: ROUND_TRIPS[name] for name in ("deepcopy", "save")})
+@settings(harm="values")
 def test_own_memory(cell: Cell, round_trip: Callable[..., Any]) -> None:
     """A weight that was copied or stored shares no memory with the original."""
     weight = cell.subclass(256, 128)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from torchconform import Cell, each
+from torchconform import Cell, each, settings
 from torchconform.checks import assert_independent, assert_on_device, other_dtype
 
 SPELLINGS = {
@@ -41,6 +41,7 @@ def test_nothing_to_do(cell: Cell) -> None:
     cell.assert_matches_dense(lambda x, w: F.linear(x, w.to(w.device, w.dtype)), x, weight)
 
 
+@settings(harm="values")
 def test_copy(cell: Cell) -> None:
     """to(copy=True) gives the same values in memory of their own.
 
@@ -51,6 +52,7 @@ def test_copy(cell: Cell) -> None:
     assert_independent(cell, copy, weight, "its copy")
 
 
+@settings(harm="values")
 def test_cast_is_a_copy(cell: Cell) -> None:
     """Writing to the result of a cast does not change its source.
 

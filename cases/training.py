@@ -8,6 +8,7 @@ from unittest import SkipTest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from torchconform import Cell, each, eager_only, part_of, settings
@@ -54,7 +55,15 @@ class Training:
 
     def values(self) -> torch.Tensor:
         cell = self.cell
-        return cell.read_layer(self.layer, 128) if cell.subject.is_layer else whole_values(cell, self.layer.weight)
+        if not cell.subject.is_layer:
+            return whole_values(cell, self.layer.weight)
+        if not isinstance(self.forward, FSDPModule):
+            return cell.read_layer(self.layer, 128)
+        # A layer is read by running it, which needs the whole weight. The optimizer needs the shard back.
+        self.forward.unshard()
+        values = cell.read_layer(self.layer, 128)
+        self.forward.reshard()
+        return values
 
     def backward(self) -> None:
         x, gradient = self.cell.dense(8, 128), self.cell.dense(8, 256)

@@ -8,6 +8,7 @@ from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchconform import Cell, each, eager_only, settings
@@ -31,9 +32,12 @@ class InnerCalls(TorchDispatchMode):
         self.transfers: list[bool] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, aten = kwargs or {}, torch.ops.aten
+        # A subclass may try an op on fake tensors first, to learn the shape of its result.
+        if FakeTensor in types:
+            return None if func is aten.record_stream.default else func(*args, **kwargs)
         if types:
             return NotImplemented
-        kwargs, aten = kwargs or {}, torch.ops.aten
         if func is aten.record_stream.default:
             self.recorded.add(args[0].untyped_storage().data_ptr())
             if args[0].is_cpu:

@@ -33,7 +33,9 @@ def test_graphs(cell: Cell) -> None:
     if not cell.is_compiled:
         return
     forward, backward = _graphs(F.linear, x, weight)
-    taken, given = len(forward.graph.find_nodes(op="placeholder")), 1 + len(inner_tensors(weight))
+    # A graph may also take objects, such as a device mesh.
+    taken = sum(isinstance(node.meta.get("val"), torch.Tensor) for node in forward.graph.find_nodes(op="placeholder"))
+    given = 1 + len(inner_tensors(weight))
     assert taken == given, f"the forward graph takes {taken} tensors, and the input and the weight hold {given}"
     for name, graph in (("forward", forward), ("backward", backward)):
         wrapped = [node.name for node in graph.graph.nodes if hasattr(node.meta.get("val"), "__tensor_flatten__")]

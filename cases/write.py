@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torchconform import Cell, each, eager_only
+from torchconform import Cell, each, eager_only, settings
 from torchconform.checks import (
     assert_equal,
     assert_independent,
@@ -60,6 +60,7 @@ PARTS = {
 }
 
 
+@settings(harm="values")
 def test_copy_from_subclass(cell: Cell) -> None:
     """copy_ from another instance stores its values, returns the target, and leaves the source alone.
 

@@ -49,6 +49,16 @@ def dequantize(self):
 
 Affine.dequantize = dequantize
 """
+# A subclass within a subclass, which torch.cond cannot unwrap.
+NESTED = """
+from torch.testing._internal.two_tensor import TwoTensor
+from torchconform import Subject
+
+def pair(tensor):
+    return TwoTensor(tensor.clone(), tensor.clone())
+
+make = Subject(lambda dense: pair(pair(dense)), read=lambda pairs: pairs.a.a)
+"""
 RAGGED_CASE = """
     def test_read(cell):
         cell.assert_matches_dense(lambda w: w * 2, cell.subclass(600))
@@ -91,6 +101,7 @@ TABLE = [
     (affine("ordinary_views", "context.op_in_inference_mode-t", "with like(w):", "if True:"), "error", "inference"),
     (appended(affine, "grouped", "ragged.read inductor", GROUPED), "wrong", "The bug is PyTorch's"),
     (affine("wrong_in_inductor", "linear.plain inductor", "zero = weight.zero + x", "zero = weight.zero + any('inductor' in f.filename for f in __import__('traceback').extract_stack()) + x"), "wrong", "values differ"),
+    (appended(rowwise, "nested", "compose.cond dynamo", NESTED), "torch_limit", "around another"),
     (rowwise("shares_as_pytorch_does", "to.copy inductor", CLONE, CLONE), "torch_limit", "a minimal wrapper"),
 ]
 # fmt: on
@@ -124,6 +135,13 @@ def test_the_repro_of_inductors_bug_needs_only_torch(judge, tmp_path):
     done = python(write(tmp_path / "repro.py", script), cwd=tmp_path, MALLOC_PERTURB_="1")
     assert "planted" not in script
     assert "values differ" in done.stderr.splitlines()[-1]
+
+
+def test_a_dtype_that_inductor_lacks_is_not_blamed_on_the_subject(tmp_path):
+    cell = "torchao-mx/linear.plain/bfloat16/cpu/inductor"
+    with judging(tmp_path, cell=[cell]) as judge:
+        result = judge(cell)
+    assert result.outcome == "pass" or result.cause.startswith("The bug is PyTorch's: Inductor cannot compile")
 
 
 def test_refusing_every_op_is_not_green_though_building_passes(tmp_path):

@@ -129,6 +129,21 @@ def test_breaks_are_told_apart_from_the_controls():
     assert [event.in_control for event in result.graph_breaks] == [True, False]
 
 
+def test_a_break_that_the_scenario_has_is_not_blamed_for_an_exception():
+    raised, shared = trial(RAISED, graphs=0, breaks=[BREAK]), trial(graphs=2, breaks=[BREAK])
+    assert judge(raised, plain=shared, may_break=True).check == RAISED.check
+
+
+def test_the_nested_control_excuses_only_exceptions_of_the_compiler():
+    def nested(mode, like):
+        return judge(like, mode=mode, others={TrialKey(mode, Control.NESTED_WRAPPER): like}).outcome
+
+    assert nested("dynamo", trial(RAISED)) == "torch_limit"
+    assert nested("eager", trial(RAISED)) == "error"
+    assert nested("dynamo", trial(VALUES)) == "wrong"
+    assert nested("dynamo", trial(graphs=3, recompiles=2)) == "wrong"
+
+
 def test_the_budget_is_what_either_control_needs():
     three = trial(graphs=3, recompiles=2)
     assert judge(three, plain=trial(graphs=2)).outcome == "wrong"

@@ -69,7 +69,9 @@ def test_a_plain_tensor_passes(tmp_path):
 
 def test_the_wrapper_controls_pass_in_eager_mode(tmp_path):
     """Whatever a control fails, no subject can be blamed for."""
-    write(tmp_path / "c.py", "from torchconform.trial.controls import CONTROLS\n_, plain, function = CONTROLS.values()")
+    write(
+        tmp_path / "c.py", "from torchconform.trial.controls import CONTROLS\n_, plain, function, _ = CONTROLS.values()"
+    )
     torchconform(
         "run", "--subject=c:plain", "--subject=c:function", *OWN_CASES, "--mode=eager", "--dtype=float32", cwd=tmp_path
     )

@@ -6,6 +6,8 @@ import pytest
 from driving import judging
 from packaging.version import Version
 
+from torchconform.reports.analysis.findings import find, title
+
 # A cell, and words of its message.
 DEFECTS = {
     "torchao-nf4/linear.keyword_bias/float32/cpu/eager": "values differ",
@@ -25,12 +27,42 @@ DEFECTS = {
     "torchao-float8/to.spelling-methods/float32/cpu/eager": "dtype",
     "quanto-int8/write.copy_from_subclass/float32/cpu/eager": "the target",
 }
+# Cells that one could wrongly blame on the subject, with their outcomes.
+NO_DEFECTS = {
+    # Its scales are of a dtype that safetensors loads only from a file.
+    "torchao-mx/checkpoint.safetensors/bfloat16/cpu/eager": "pass",
+    # The layer is read by running it, which FSDP takes for a forward pass.
+    "torchao-bitnet/training.under_fsdp2/float32/cpu/eager": "pass",
+    "torchao-float8-training/training.under_fsdp2/float32/cpu/eager": "not_run",
+    # Its graphs take a device mesh, its ops run on fake tensors first, and `join` is no graph of its own.
+    "dtensor-rows/unroll.graphs/float32/cpu/aot_eager": "pass",
+    "dtensor-rows/transfer.blocking-copy/float32/cpu/eager": "pass",
+    "dtensor-rows/training.compiled_step/float32/cpu/aot_eager": "pass",
+    "masked/opinfo.op-__rpow__/float32/cpu/eager": "unsupported",
+}
+# Cells that one defect fails, and words of their finding's title.
+ONE_FINDING = {
+    "cuts its result off": ("torchao-int8-dynamic", "eager", "backward.input_grad", "backward.batched"),
+    "gives the wrong view": ("torchao-int8-training", "eager", "view.op-view", "view.op-as_strided"),
+    "collective mismatch": ("torchao-bitnet", "eager", "fsdp2.shard-uneven", "fsdp2.forward_of_shard-uneven"),
+    "no __tensor_flatten__": ("masked", "dynamo", "view.op-t", "ops.read-abs"),
+    "differs from the dense call": ("masked", "eager", "opinfo.op-masked.std", "opinfo.op-masked.var"),
+    "needs aten.as_strided": ("torchao-int8-dynamic", "aot_eager", "view.op-rows", "view.op-narrow"),
+    "torch.load() raises": ("torchao-int8-training", "eager", "checkpoint.restored-load", "checkpoint.restored-meta"),
+}
+RANDOM_ROUNDING = "torchao-int8-training/opinfo.op-addcdiv/float32/cpu/eager"
 SAVED_BYTES = "torchao-nf4/backward.saved_bytes/float32/cpu/inductor"
+
+
+def cells_of(subject, mode, *cases):
+    return [f"{subject}/{case}/float32/cpu/{mode}" for case in cases]
 
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
-    with judging(tmp_path_factory.mktemp("published"), cell=[*DEFECTS, SAVED_BYTES]) as judged:
+    cells = [*DEFECTS, *NO_DEFECTS, RANDOM_ROUNDING, SAVED_BYTES]
+    cells += [cell for row in ONE_FINDING.values() for cell in cells_of(*row)]
+    with judging(tmp_path_factory.mktemp("published"), cell=cells) as judged:
         yield judged
 
 
@@ -39,6 +71,24 @@ def test_shows_the_defect(judge, cell):
     result = judge(cell)
     assert result.failed
     assert DEFECTS[cell] in result.message
+
+
+@pytest.mark.parametrize("cell", NO_DEFECTS)
+def test_raises_no_false_alarm(judge, cell):
+    result = judge(cell)
+    assert result.outcome == NO_DEFECTS[cell], result.message
+
+
+@pytest.mark.parametrize("words", ONE_FINDING)
+def test_one_defect_is_one_finding(judge, words):
+    (finding,) = find(map(judge, cells_of(*ONE_FINDING[words])))
+    assert len(finding.cells) == 2
+    assert words in title(finding.example)
+
+
+def test_rounding_at_random_among_outliers_is_no_wrong_value(judge):
+    # Its addcdiv_ stores sums well. What is left is that it recurses for ever on a plain target.
+    assert judge(RANDOM_ROUNDING).check == "raised RecursionError"
 
 
 def test_the_dense_weight_is_saved_until_the_partitioner_changed(judge):

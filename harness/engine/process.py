@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from torchconform.engine.proxy import Proxy
 from torchconform.reports.errors import UsageError
-from torchconform.reports.text import one_line, short_location
+from torchconform.reports.text import mask_numbers, one_line, short_location
 
 if TYPE_CHECKING:
     from torchconform.worker.calls import Worker
@@ -27,6 +27,8 @@ GRACE_SECONDS = 3
 # After this long, a step of setting up says what it is waiting for.
 _PATIENCE_SECONDS = 15
 _FORK_SECONDS = 60
+# In a dead process's output, what comes before each of its peers' stacks.
+ANOTHER_RANK = "\nAnother rank:\n"
 
 # Whatever its value, even an empty one, this would overrule worker/shortcuts.py.
 REMOVED_VARIABLE = "TORCHINDUCTOR_FX_GRAPH_CACHE"
@@ -176,7 +178,7 @@ class Process:
         except FileNotFoundError:
             return ""
         # Keep the top of the stack, which faulthandler prints first.
-        start = re.search(r"Fatal Python error|(Current t|T)hread 0x", output)
+        start = re.search(r"terminate called|Fatal Python error|(Current t|T)hread 0x", output)
         return output[start.start() :][:6000] if start else output[-6000:]
 
     def kill(self) -> None:
@@ -192,6 +194,15 @@ class Process:
                 self.status = self._reap()
                 self._log.unlink(missing_ok=True)
         return self.status
+
+
+def circumstances(output: str) -> str:
+    """What to add to "it was killed": the C++ exception that nothing caught, or else the place."""
+    own = output.partition(ANOTHER_RANK)[0]
+    if uncaught := re.search(r"what\(\): +(?:\[.*?\] )?(.+)", own):
+        return f": {mask_numbers(one_line(uncaught[1]))}"
+    # When a thread of C++ dies, as gloo's do, it is chance where Python's are.
+    return whereabouts(own) if "Current thread" in own else ""
 
 
 def whereabouts(output: str) -> str:

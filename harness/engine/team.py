@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torchconform.engine.launcher import Launcher
 from torchconform.engine.messages import TrialRequest
-from torchconform.engine.process import GRACE_SECONDS, Died, Process, whereabouts
+from torchconform.engine.process import ANOTHER_RANK, GRACE_SECONDS, Died, Process, circumstances
 from torchconform.verdict.records import Problem, Trial
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Team:
             try:
                 answers = self._answers(timeout, asker)
             except Died as died:
-                cause = "It hangs" if died.outcome == "timeout" else f"T{str(died)[1:]}{whereabouts(died.output)}"
+                cause = "It hangs" if died.outcome == "timeout" else f"T{str(died)[1:]}{circumstances(died.output)}"
                 problem = Problem(died.outcome, died.outcome, str(died), cause=cause, traceback=died.output)
                 return Trial([problem], alone=self.trials == 1)
         trials = [trial for trial, _ in answers]
@@ -93,6 +93,6 @@ class Team:
                 answers.append(running.pop((ready or list(running))[0]).receive(timeout, already_waited=timeout))
             except Died as died:
                 # The first rank to be noticed is often only waiting for the one that is at fault.
-                died.output += "".join(f"\nAnother rank:\n{other.stack()}" for other in running.values())
+                died.output += "".join(ANOTHER_RANK + other.stack() for other in running.values())
                 raise
         return answers

@@ -69,6 +69,8 @@ class Comparison:
         building.seed_generators(seed, self.cell.device)
         wanted = [inputs[name].requires_grad_() for name in self.with_gradient]
         result = function(**inputs)
+        if result is NotImplemented:
+            raise TypeError("unsupported operand type(s)")  # As Python does when a reflected operator returns that.
         return result, gradients_of(result, wanted)
 
     def _on_dense(
@@ -100,9 +102,25 @@ class Comparison:
             if found := self._mismatch(*blind, 0):  # type: ignore[call-arg, arg-type]
                 raise found
             return False
-        if self._mismatch(ours, expected, self._sensitivity(expected)):
+        if self._mismatch(ours, expected, self._sensitivity(expected)) and not self._is_chance(ours, expected):
             raise found
         raise NoTest
+
+    def _is_chance(self, ours: Seen, expected: Seen) -> bool:
+        """Whether the subject rounds at random, and is about as far from itself. Outliers make its steps that large."""
+        # A rank that ran the call again would be out of step with one that found nothing wrong.
+        can_repeat = not self.cell.is_compiled and self.cell.subject.ranks == 1
+        if not can_repeat or not any(getattr(part, "is_subclass", False) for part in ours.result):
+            return False
+        with contextlib.suppress(Exception):
+            inputs = self.call.inputs(self.cell.dtype, self.cell.device)
+            inputs |= {name: self.cell.build(inputs[name]) for name in self.places}
+            again = snapshots(self._evaluate(self._function, inputs, SEED + 1)[0], self._read)
+            scatter, error = (_largest_change(ours.result, other) for other in (again, expected.result))
+            # Uninitialised memory differs from itself too, but by far more.
+            is_rounding = error <= 2 * scatter <= 20 * quantization_error(self.cell)
+            return is_rounding and bool(self._difference(again, ours.result, "it", 0))
+        return False
 
     def _sensitivity(self, expected: Seen) -> float:
         """How far other rounding can move the result: far, at a tie, in a long sum or an ill-conditioned problem."""
@@ -110,17 +128,13 @@ class Comparison:
             others = [self._on_dense(seed, noise=torch.finfo(self.cell.dtype).eps * 2)[0] for seed in range(1, 5)]
             with contextlib.suppress(RuntimeError, TypeError):  # Not every call takes float64.
                 others += [self._on_dense(in_float64=True)[0]] * (self.cell.dtype == torch.float32)
-            changes = [
-                relative_error(part.values.nan_to_num(), twin.values.nan_to_num())
-                for other in others
-                for part, twin in zip(*(seen.result + seen.gradients for seen in (other, expected)), strict=True)
-                if isinstance(twin, Snapshot) and twin.values is not None and twin.values.any()
-            ]
+            right = expected.result + expected.gradients
+            change = max(_largest_change(other.result + other.gradients, right) for other in others)
         except Exception as error:
             raise NoTest from error
-        if max(changes, default=0) > 0.05:
+        if change > 0.05:
             raise NoTest
-        return 4 * max(changes, default=0)
+        return 4 * change
 
     def _mismatch(self, ours: Seen, expected: Seen, slack: float) -> Mismatch | None:
         if found := self._difference(ours.result, expected.result, "the result", slack):
@@ -186,6 +200,15 @@ def gradients_of(result: Any, inputs: list[torch.Tensor]) -> Any:
     outputs = [t for t in tree_leaves(result) if getattr(t, "requires_grad", False) and t.is_floating_point()]
     losses = [(t * torch.linspace(0.5, 1.5, t.numel()).to(t.device, t.dtype).view(t.shape)).sum() for t in outputs]
     return torch.autograd.grad(losses, inputs, allow_unused=True) if losses else ()
+
+
+def _largest_change(parts: list[Any], references: list[Any]) -> float:
+    changes = [
+        relative_error(part.values.nan_to_num(), reference.values.nan_to_num())
+        for part, reference in zip(parts, references, strict=True)
+        if isinstance(reference, Snapshot) and reference.values is not None and reference.values.any()
+    ]
+    return max(changes, default=0)
 
 
 def _without_values(part: Any) -> Any:

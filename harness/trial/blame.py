@@ -23,8 +23,10 @@ from torchconform.verdict.records import Culprit, Fault, Trial
 
 # A dense copy has another layout and no autograd history, and has no peer to talk to.
 _NOT_COMPARABLE = re.compile(
-    "stride|set_|resize|storage|data_ptr|__get__|is_|backward|grad|dequantize|share|record_|__deepcopy|__reduce"
+    r"stride\b|set_|storage|data_ptr|__get__|is_|backward|grad|dequantize|share|record_|__deepcopy|__reduce"
 )
+# These can be compared only for a tensor that is laid out as its dense copy is.
+_READS_THE_LAYOUT = re.compile("strided|resize")
 
 
 def find_wrong_call(attempt: Attempt) -> Trial:
@@ -78,13 +80,14 @@ class _Search:
     def _is_worth_checking(self, func: Any, args: Any, kwargs: Any) -> bool:
         if self._busy or self._culprit or is_building_or_reading(sys._getframe()):
             return False
-        kinds = {
-            type(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not is_plain(leaf)
-        }
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        kinds = {type(tensor) for tensor in tensors if not is_plain(tensor)}
         home = f"{getattr(func, '__module__', '')} {getattr(func, 'namespace', '')}"
         talks = "distributed" in home or "c10d" in home
         name = getattr(func, "__name__", "__get__")
-        return bool(kinds) and all(map(self.is_the_subjects, kinds)) and not talks and not _NOT_COMPARABLE.search(name)
+        if not kinds or not all(map(self.is_the_subjects, kinds)) or talks or _NOT_COMPARABLE.search(name):
+            return False
+        return not _READS_THE_LAYOUT.search(name) or all(t.is_contiguous() and not t.storage_offset() for t in tensors)
 
     @functools.cached_property
     def _yardstick(self) -> Yardstick:

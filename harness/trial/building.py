@@ -14,6 +14,7 @@ from torchconform.published.pytorch import clone
 from torchconform.subjects import Subject, dequantize
 from torchconform.trial.exceptions import Declined, NeedsAWeight, RuledOut, is_deliberate
 from torchconform.trial.joining import Joining
+from torchconform.trial.modes import never_start_at
 from torchconform.trial.owners import Owners
 
 
@@ -193,6 +194,7 @@ def require_gradients(subject: Subject, dtype: torch.dtype, device: str, owners:
 def joining(subject: Subject, dtype: torch.dtype, device: str) -> AbstractContextManager[object]:
     if not subject.join:
         return nullcontext()
+    never_start_at(Joining.__torch_function__)
     return Joining(subject.join, type(subject.build(torch.ones(128, 128, dtype=dtype, device=device))))
 
 

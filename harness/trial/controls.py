@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -121,6 +122,10 @@ class FunctionWrapper(Wrapper):
             return func(*args, **(kwargs or {}))
 
 
+def _nested(dense: torch.Tensor) -> TwoTensor:
+    return TwoTensor(Wrapper.wrap(dense), Wrapper.wrap(dense))
+
+
 def _rebuild(cls: type[Wrapper], attributes: dict[str, Any], requires_grad: bool) -> Wrapper:
     new = cls._pair(attributes["first"], attributes["second"])
     vars(new).update(attributes)
@@ -133,4 +138,5 @@ CONTROLS = {
     Control.PLAIN: BUILT_IN["dense"],
     Control.WRAPPER: Subject(Wrapper.wrap, attrgetter("first"), trainable=True),
     Control.FUNCTION_WRAPPER: Subject(FunctionWrapper.wrap, attrgetter("first"), trainable=True),
+    Control.NESTED_WRAPPER: Subject(_nested, attrgetter("a.first"), trainable=True),
 }

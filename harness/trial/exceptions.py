@@ -13,13 +13,14 @@ from types import FrameType, TracebackType
 from unittest import SkipTest
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-from torchconform.checks import WrongValues
+from torchconform.checks import WrongValues, is_plain
 from torchconform.reports.format.results import DOES_NOT_APPLY, NEEDS_A_WEIGHT
 from torchconform.reports.text import short_location
 from torchconform.trial.case_files import MODULE_PREFIX
 from torchconform.trial.compare import sketch
-from torchconform.trial.owners import Owner, Owners
+from torchconform.trial.owners import Owner, Owners, tensor_subclasses
 from torchconform.verdict.records import BREAKPOINT, Problem, without_details
 
 # What PyTorch raises once every handler has returned NotImplemented.
@@ -102,11 +103,13 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
         return Problem("not_run", NEEDS_A_WEIGHT, f"the rule does not apply: {said}", line=line)
     if _ran_out_of_memory(error):
         return Problem("error", "out of memory", message, line=line, cause="It runs out of memory", traceback=text)
+    if _is_beyond_gloo(root, last):
+        return Problem("not_run", "gloo", "gloo cannot send float8, which NCCL can", line=line)
     if _is_the_cases_own(entries, owners):
         if isinstance(root, SkipTest) or _is_pytests(root, "Skipped"):
             return Problem("not_run", DOES_NOT_APPLY, f"the rule does not apply: {said}", line=line)
         if isinstance(root, AssertionError) or _is_pytests(root, "Failed"):
-            said = said or f"{traceback.extract_tb(last)[0].line} failed"
+            said = said or f"{_source_line(last)} failed"
             values = sketch(root) if isinstance(root, WrongValues) else None
             broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
             return replace(broken, explained_by=root.explained_by if isinstance(root, WrongValues) else 0)
@@ -126,7 +129,12 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
     # A line that passes on whichever op it is given can fail in many ways.
     passes_ops_on = own and op_given_to(own[-1].tb_frame) and not _is_raise(own[-1]) and isinstance(root, RuntimeError)
     words = f": {without_details(said)}" if gist and (passes_ops_on or not place) else ""
+    # So can a line whose exceptions are all raised again as one type.
+    words += f", from {type(root.__cause__).__name__}" if root.__cause__ and place else ""
     cause = f"The subclass raises {name} at {place}{words}" if place else f"A call raises {name}{words}"
+    opening = f"The subclass raises {name} at {place}" if place else f"{_call_that_raised(error, owners)} raises {name}"
+    # An assert with no message is its own explanation.
+    detail = said or (_source_line(last) if isinstance(root, AssertionError) else "")
     # PyTorch's C++ leaves no frame, so its errors seem to come from the line that called it.
     by_torch = owner is Owner.TORCH or (isinstance(root, RuntimeError) and not _is_raise(last))
     return Problem(
@@ -137,6 +145,7 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
         origin=origin,
         gist=gist,
         cause=cause,
+        title=f"{opening}: {detail}" if detail else opening,
         traceback=text,
         raised_by_torch=by_torch,
         place=place,
@@ -178,14 +187,28 @@ def name_of_op(op: object) -> str:
 
 def _is_the_cases_own(entries: list[TracebackType], owners: Owners) -> bool:
     """Whether the case raised it, itself or through a helper such as `assert_close` or `pytest.raises`."""
-    last_of_case = max((i for i, entry in enumerate(entries) if owners(entry.tb_frame) is Owner.CASE), default=None)
-    if last_of_case is None:
-        return False
-    called = entries[last_of_case + 1 :]
-    if not called:
-        return True
-    module = str(called[0].tb_frame.f_globals.get("__name__"))
-    return _name(called[0]).startswith("assert") or module.startswith(("_pytest.", "unittest."))
+    match _from_the_case_on(entries, owners):
+        case [_, called, *_]:
+            module = str(called.tb_frame.f_globals.get("__name__"))
+            return _name(called).startswith("assert") or module.startswith(("_pytest.", "unittest."))
+        case rest:
+            return bool(rest)
+
+
+def _call_that_raised(error: BaseException, owners: Owners) -> str:
+    """The function as the case spells it. One that is written in C++, or wrapped, has no frame of that name."""
+    match _from_the_case_on(_entries(error), owners):
+        case [caller, called, *_] if spelt := re.search(
+            rf"[\w.]*\b{re.escape(_name(called))}(?=\()", _source_line(caller)
+        ):
+            return spelt[0].lstrip(".") + "()"
+    return "A call"
+
+
+def _from_the_case_on(entries: list[TracebackType], owners: Owners) -> list[TracebackType]:
+    """The case's innermost entry, and those that it called."""
+    starts = [i for i, entry in enumerate(entries) if owners(entry.tb_frame) is Owner.CASE]
+    return entries[starts[-1] :] if starts else []
 
 
 def _unwrapped(error: BaseException) -> BaseException:
@@ -207,8 +230,8 @@ def _passed_through_compiler(error: BaseException) -> bool:
 
 
 def _gist(text: str, owners: Owners) -> str:
-    """A message may name the subject's type, or print the arguments of the call in brackets."""
-    for cls in owners.types:
+    """A message may name the subject's type or an inner tensor's, or print the arguments of the call in brackets."""
+    for cls in owners.types | {cls for cls in tensor_subclasses() if not cls.__module__.startswith("torch.")}:
         text = re.sub(rf"[\w.]*\b{re.escape(cls.__name__)}\b", "it", text)
     while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
         text = shorter
@@ -221,6 +244,15 @@ def _hides_a_crash(error: BaseException) -> bool:
     if isinstance(cause, AttributeError | TypeError) and (entries := _entries(cause)) and not _is_raise(entries[-1]):
         return not UNANSWERED.search(str(cause))
     return any(isinstance(link, NameError | RecursionError) for link in _chain(cause or error.__context__))
+
+
+def _is_beyond_gloo(error: BaseException, last: TracebackType) -> bool:
+    """Whether a collective failed only because the ranks are on the CPU."""
+    frame = last.tb_frame
+    if str(error) != "Invalid scalar type" or not str(frame.f_globals.get("__name__")).startswith("torch.distributed"):
+        return False
+    sent = filter(is_plain, tree_leaves(list(frame.f_locals.values())))
+    return any(tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize == 1 for tensor in sent)
 
 
 def _ran_out_of_memory(error: BaseException) -> bool:
@@ -253,6 +285,10 @@ def _entries(error: BaseException) -> list[TracebackType]:
 
 def _is_raise(entry: TracebackType) -> bool:
     return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def _source_line(entry: TracebackType) -> str:
+    return traceback.extract_tb(entry, 1)[0].line or ""
 
 
 def _name(entry: TracebackType) -> str:

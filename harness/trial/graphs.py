@@ -8,8 +8,10 @@ import torch
 
 from torchconform.trial.modes import Compiler, graph_recorder
 from torchconform.trial.run import Attempt
-from torchconform.verdict.records import Problem, Trial
+from torchconform.verdict.records import Problem, Trial, without_details
 
+# make_tensor takes neither.
+_MADE_FROM_BYTES = (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
 _SCRIPT = '''\
 # Inductor gets this graph wrong, on torch {version}. No tensor subclass takes part.
 import math
@@ -82,7 +84,8 @@ def try_graphs(attempt: Attempt, captured: Trial) -> Trial:
         except Exception as error:
             problem = attempt.classify(error)
             message = f"Inductor cannot compile one of its graphs: {problem.message}"
-            return Trial([replace(problem, message=message)], scripts=[script])
+            cause = f"Inductor cannot compile a graph, and raises {without_details(problem.message)}"
+            return Trial([replace(problem, message=message, cause=cause)], scripts=[script])
         try:
             assert_alike(compiled, run(forward))
         except AssertionError as error:
@@ -123,6 +126,8 @@ def _like(value: Any) -> str:
     """Source text for random values in the range and with the layout of this input."""
     if not isinstance(value, torch.Tensor):
         return repr(value)
+    if value.dtype in _MADE_FROM_BYTES:
+        return f"{_like(value.view(torch.uint8))}.view({value.dtype})"
     options = f"dtype={value.dtype}, device='{value.device}'"
     if value.numel() and not value.is_meta and value.dtype != torch.bool:
         low, high = (float(end) for end in value.detach().double().nan_to_num(0, 0, 0).aminmax())

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torchconform.reports.text import short_location
 from torchconform.trial.exceptions import HOOKS
+from torchconform.trial.joining import Joining
 from torchconform.trial.owners import Owner, Owners
 
 # These are entered in nearly every case, or change nothing, so being entered makes none of them a suspect.
@@ -52,9 +53,10 @@ class Handlers:
         finally:
             self._open.pop()
 
-    def _is_unusual(self, name: str) -> bool:
-        is_method = any(hasattr(kind, name) for kind in self._owners.types)
-        return is_method and name not in _EVERYDAY
+    def _is_unusual(self, code: CodeType) -> bool:
+        members = [getattr(kind, code.co_name) for kind in self._owners.types if hasattr(kind, code.co_name)]
+        is_getter = code.co_argcount == 1 and any(isinstance(member, property) for member in members)
+        return bool(members) and not is_getter and code.co_name not in _EVERYDAY
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
         if event not in ("call", "return") or self._owners(frame) is not Owner.SUBJECT:
@@ -63,7 +65,7 @@ class Handlers:
         if frame.f_code.co_filename == "<string>" and name in _EVERYDAY:
             return  # A dataclass has written it.
         if event == "call":
-            if not (self._depth or self._open) and self._is_unusual(name) and not is_building_or_reading(frame):
+            if not (self._depth or self._open) and self._is_unusual(frame.f_code) and not is_building_or_reading(frame):
                 self.entries.pop(name, None)
                 self.entries[name] = short_location(frame.f_code.co_filename, frame.f_code.co_firstlineno)
             self._depth += 1
@@ -82,6 +84,10 @@ class Handlers:
 
 
 def is_building_or_reading(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__") != "torchconform.trial.building":
+    """Joining a plain operand builds a subject too."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if module == "torchconform.trial.building" or (module, frame.f_code.co_name) == (Joining.__module__, "joined"):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False

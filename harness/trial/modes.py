@@ -91,6 +91,14 @@ def compiler_for(mode: str) -> Compiler | None:
     return None if mode == "eager" else OTHER_COMPILERS.get(mode, Compiler)(mode)
 
 
+def never_start_at(function: Callable[..., Any]) -> None:
+    """Dynamo still follows a call of it from compiled code, but makes no graph of it, or of what it calls, alone."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
 def is_known(mode: str) -> bool:
     return mode in STAGES or mode in OTHER_COMPILERS or mode in torch.compiler.list_backends(exclude_tags=())
 

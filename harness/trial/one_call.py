@@ -78,10 +78,10 @@ class OneCall:
 
     def _cuts_the_graph(self, result: Any) -> bool:
         # An ATen op runs below autograd.
-        if isinstance(self._func, torch._ops.OpOverload) or getattr(result, "requires_grad", True):
+        if isinstance(self._func, torch._ops.OpOverload) or not isinstance(result, torch.Tensor):
             return False
-        needing = {id(tensor) for tensor in self._tensors if is_plain(tensor) and tensor.requires_grad}
-        return bool(needing) and self._on_dense(*self._given, needing)[0].requires_grad
+        cut_off = {id(t) for t in self._tensors if t.requires_grad and not _depends_on(result, t)}
+        return bool(cut_off) and self._on_dense(*self._given, cut_off)[0].requires_grad
 
     def _on_dense(self, args: Any, kwargs: Any, with_gradient: Collection[int] = ()) -> tuple[Any, list[torch.Tensor]]:
         copies = {id(tensor): values.clone() for tensor, values in zip(self._tensors, self._before, strict=True)}
@@ -125,6 +125,18 @@ class OneCall:
         fault = found and _METADATA_FAULTS.get(found.check.partition(" ")[0], Fault.VALUES)
         # Whether a wrong view has a wrong shape too depends on the weight being square.
         return Fault.VIEW if is_view and fault in (Fault.VALUES, Fault.SHAPE) else fault
+
+
+def _depends_on(result: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Whether autograd has a path from the result back to the tensor."""
+    waiting, seen = [result.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            if node is tensor.grad_fn or getattr(node, "variable", None) is tensor:
+                return True
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return result is tensor
 
 
 def _parameter(func: Any, place: int) -> str:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -62,6 +63,7 @@ class Attempt:
                 if not trial.finished:
                     break
         trial.note = "pinning was emulated" if pinning.is_emulated() else ""
+        trial.is_opaque = any(map(_is_opaque, self.owners.types))
         return trial
 
     def _round(self, round: int, trial: Trial, classify: Callable[[BaseException], Problem]) -> list[Problem]:
@@ -100,6 +102,10 @@ class Attempt:
             ending = _lack_of_evidence(cell, twin) if round == 0 and not has_own_evidence else []
         self.built += cell.built if self.case.settings.own_twin else twin.built
         return cell.differences + ending
+
+
+def _is_opaque(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not hasattr(kind, "__tensor_flatten__")
 
 
 def _about(sample: Sample | None, problem: Problem) -> Problem:

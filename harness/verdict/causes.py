@@ -51,11 +51,9 @@ def _of_a_call(culprit: Culprit) -> Wording:
 
 
 def _of_an_exception(problem: Problem) -> Wording:
-    words = problem.message.partition("\n")[0].partition(": ")[2]
-    opening = problem.cause.partition(": ")[0]
     remark = f"It was raised at {problem.place}." if problem.place else ""
     harm: Harm = "lenient" if problem.is_deliberate else "other"
-    return Wording(problem.cause, harm, f"{opening}: {words}" if words else opening, remark)
+    return Wording(problem.cause, harm, problem.title, remark)
 
 
 def _of_a_broken_rule(problem: Problem, stage: str, case: Case, entries: dict[str, str]) -> Wording:
@@ -65,7 +63,8 @@ def _of_a_broken_rule(problem: Problem, stage: str, case: Case, entries: dict[st
         call, when = problem.sample.call.partition(", with ")[0], STAGES.get(stage, stage)
         under = "" if stage == "eager" else f" under {when}"
         # With no line to blame, two ops cannot be told to share a defect.
-        return Wording(f"The op {case.variant} goes wrong{under}", "values", f"{call} goes wrong{under}: {first_line}")
+        cause = f"An op goes wrong in {', '.join(entries)}" if entries else f"The op {case.variant} goes wrong{under}"
+        return Wording(cause, "values", f"{call} differs from the dense call{under}")
     is_about_values = problem.sketch is not None or problem.check != "assertion"
     if case.shared_cause and (is_about_values or case.settings.harm == "values"):
         return Wording(case.shared_cause, "values")

@@ -6,9 +6,10 @@ from dataclasses import replace
 from torchconform.plan.catalog import Settings
 from torchconform.plan.modes import OTHER_MODES, abilities
 from torchconform.reports.format.results import CellResult, CompilerEvent, Counts
-from torchconform.verdict.records import Control, Problem, TrialKey, Trials, without_details
+from torchconform.verdict.records import FLAT_CONTROLS, Control, Problem, TrialKey, Trials, without_details
 
 COMPILER_CHECKS = ("graph break", "recompile", "compiled nothing")
+OPAQUE = "Dynamo breaks the graph, since the subclass has no __tensor_flatten__"
 _GUARDS = {
     "metadata of __tensor_flatten__": "the metadata of __tensor_flatten__ differs",
     "size mismatch": "a size differs, which the subclass has fixed to one value",
@@ -75,7 +76,7 @@ def _yardsticks(mode: str) -> list[TrialKey]:
     A backend can only add to Dynamo's breaks and guards. So what a plain tensor needs with none, it needs with any.
     """
     without_a_backend = [] if mode in OTHER_MODES else [TrialKey("dynamo", Control.PLAIN)]
-    return [*without_a_backend, *(TrialKey(mode, control) for control in Control)]
+    return [*without_a_backend, *(TrialKey(mode, control) for control in FLAT_CONTROLS)]
 
 
 def _graph_breaks(key: TrialKey, settings: Settings, trials: Trials) -> list[Problem]:
@@ -85,18 +86,19 @@ def _graph_breaks(key: TrialKey, settings: Settings, trials: Trials) -> list[Pro
     # A break is logged at the case's line first, and then at the subject's own, which says more.
     for event in reversed(trial.events.graph_breaks):
         shared = key.control is not None or _control_that_breaks_too(event, key, trials)
-        if shared and settings.may_break and trial.graphs:
+        # Breaks that leave nothing compiled are not excused. An exception is a reason of its own for that.
+        if shared and settings.may_break and (trial.graphs or not trial.finished):
             continue
-        problems.append(
-            Problem(
-                "error" if refused else "wrong",
-                "graph break",
-                f"graph break at {event.location}: {event.reason}",
-                origin=_kind(event) if shared else f"{event.reason} at {event.location}",
-                cause=f"Dynamo breaks the graph: {without_details(event.reason)}",
-                title=f"Dynamo breaks the graph at {event.location}: {event.reason}",
-            )
+        problem = Problem(
+            "error" if refused else "wrong",
+            "graph break",
+            f"graph break at {event.location}: {event.reason}",
+            origin=_kind(event) if shared else f"{event.reason} at {event.location}",
+            cause=f"Dynamo breaks the graph: {without_details(event.reason)}",
+            title=f"Dynamo breaks the graph at {event.location}: {event.reason}",
         )
+        # It then breaks at each use, in other words for each method.
+        problems.append(replace(problem, cause=OPAQUE, title="") if trial.is_opaque and not shared else problem)
     return problems
 
 

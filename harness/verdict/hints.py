@@ -3,6 +3,7 @@
 import re
 
 from torchconform.plan.catalog import Case
+from torchconform.verdict.compiling import OPAQUE
 from torchconform.verdict.records import Culprit, Fault, Problem
 
 # By words in the failure's message. The first that matches is used.
@@ -59,6 +60,8 @@ def rule_for(problem: Problem, case: Case) -> str:
 def hint_for(problem: Problem, stage: str, case: Case, culprit: Culprit | None) -> str:
     if stage == "eager" or case.settings.counts_only:
         return _FOR_A_FAULT.get(culprit.fault, case.hint) if culprit else case.hint
+    if problem.cause == OPAQUE:
+        return "Define __tensor_flatten__ and __tensor_unflatten__, through which the compiler finds the inner tensors."
     general = next((hint for words, hint in _HINTS.items() if words in problem.message), "")
     # The case's own hint is about its rule, and says nothing of an exception from inside the compiler.
     return general or (case.hint if problem.outcome == "wrong" and rule_for(problem, case) == case.rule else "")

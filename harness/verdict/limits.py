@@ -4,7 +4,7 @@ import math
 
 from torchconform.plan.catalog import Settings
 from torchconform.verdict.compiling import problems_of
-from torchconform.verdict.records import BREAKPOINT, Control, Problem, Purpose, TrialKey, Trials
+from torchconform.verdict.records import BREAKPOINT, FLAT_CONTROLS, Control, Problem, Purpose, TrialKey, Trials
 
 # These say that the trial broke down or checked nothing, and a control that does the same proves no more.
 _NEVER_EXCUSED = ("crash", "timeout", "out of memory", "checked nothing", "compiled nothing", "broken case", BREAKPOINT)
@@ -19,7 +19,7 @@ def control_that_fails_alike(
     # In eager mode only the wrapper's own code computes, so a wrong result is never PyTorch's.
     if (mode == "eager" or problem.check.startswith("raised")) and not problem.raised_by_torch:
         return None
-    for control in Control:
+    for control in Control if mode != "eager" and problem.check.startswith("raised") else FLAT_CONTROLS:
         for theirs in problems_of(TrialKey(mode, control), settings, trials):
             if theirs.in_twin or not theirs.is_like(problem):
                 continue

@@ -21,6 +21,11 @@ class Control(enum.Enum):
     PLAIN = "a plain tensor"
     WRAPPER = "a minimal wrapper subclass"
     FUNCTION_WRAPPER = "a minimal wrapper with __torch_function__"
+    # It excuses only exceptions from the compiler, and sets no budget of graphs.
+    NESTED_WRAPPER = "a minimal wrapper around another"
+
+
+FLAT_CONTROLS = (Control.PLAIN, Control.WRAPPER, Control.FUNCTION_WRAPPER)
 
 
 class Purpose(enum.Enum):
@@ -170,6 +175,8 @@ class Trial:
     finished: bool = False
     # The case ran an op on the subject, and did not only look at it.
     computed: bool = False
+    # The subject has a __torch_dispatch__ and no __tensor_flatten__, so Dynamo does not take it for a tensor.
+    is_opaque: bool = False
     note: str = ""
     # The first op that was refused in a case that went on after that.
     refused_op: str = ""
