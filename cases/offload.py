@@ -21,6 +21,8 @@ def test_layer(cell: Cell) -> None:
     layer = frozen_layer(cell).to("cpu")
     for tensor in (*layer.parameters(), *layer.buffers()):
         tensor.data = tensor.data.pin_memory()
+        # A wrapper may ignore the assignment, and would then compute right without ever having moved.
+        assert_pinned(tensor.data)
     cell.assert_agrees(cell.run(layer.to(cell.device), cell.dense(8, 128)), "the output")
     for tensor in (*layer.parameters(), *layer.buffers()):
         assert_on_device(tensor.to("meta"), "meta")
@@ -42,7 +44,7 @@ def test_module(cell: Cell) -> None:
         )
 
 
-@settings(essential=True, only_for="weights")
+@settings(essential=True, only_for="weights", harm="values")
 def test_data(cell: Cell) -> None:
     """After weight.data = other, the layer computes with the other tensor (huggingface/diffusers#12610).
 
@@ -51,9 +53,11 @@ def test_data(cell: Cell) -> None:
     layer, other = weight_layer(cell), cell.subclass(256, 128, std=0.3)
     forward = cell.compile(layer)
     forward(cell.dense(8, 128))
+    before = cell.read(layer.weight)
     layer.weight.data = other.to("cpu")
     assert_on_device(layer.weight, "cpu")
     layer.weight.data = layer.weight.data.to(cell.device)
+    assert not torch.equal(cell.read(layer.weight), before), "an assignment to .data leaves the old values in place"
     cell.assert_agrees(layer.weight, "the weight, after an assignment to its .data", exact=True)
     cell.assert_agrees(forward(cell.dense(8, 128)), "the output, after an assignment to the weight's .data")
 

@@ -68,8 +68,7 @@ def test_non_blocking(cell: Cell, move: Callable[..., Any]) -> None:
 
     Pass non_blocking on. Otherwise prefetching a layer stalls the one that is running.
     """
-    waiting = _transfers(cell, move, non_blocking=True).count(False)
-    assert not waiting, f"{waiting} inner transfers wait"
+    assert all(_transfers(cell, move, non_blocking=True)), "an inner transfer waits, in spite of non_blocking=True"
 
 
 @eager_only

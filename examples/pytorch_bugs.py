@@ -51,6 +51,15 @@ def strides_of_conv_transpose():
     torch.compile(lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1))(two(1, 1, 4, 3), torch.rand(1, 2, 3, 4))
 
 
+def scale_of_mx():
+    torch.compile(lambda scale: scale.view(torch.uint8) + 1)(torch.ones(4).to(torch.float8_e8m0fnu))
+
+
+def cast_scale_of_int8():
+    x, codes = torch.rand(8, 128).bfloat16(), torch.ones(256, 128, dtype=torch.int8)
+    torch.compile(lambda x, codes, scale: x @ codes.t().bfloat16() * scale.bfloat16())(x, codes, torch.rand(256))
+
+
 def break_in_narrow():
     without_a_break(lambda x, start: x.narrow(0, start, 2), torch.rand(4), torch.tensor(1))
 
@@ -78,6 +87,8 @@ BUGS = [
     symbolic_gradient,
     invalid_node,
     strides_of_conv_transpose,
+    scale_of_mx,
+    cast_scale_of_int8,
     break_in_narrow,
     break_in_index_put,
     break_in_put,

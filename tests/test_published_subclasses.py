@@ -25,6 +25,7 @@ DEFECTS = {
     "torchao-int8/linear.keyword_bias/float32/cpu/eager": "values differ",
     "torchao-float8/build.constant_rows-zero/float32/cpu/eager": "nan",
     "torchao-float8/to.spelling-methods/float32/cpu/eager": "dtype",
+    "torchao-bitnet/offload.layer/float32/cpu/eager": "not pinned",
     "quanto-int8/write.copy_from_subclass/float32/cpu/eager": "the target",
 }
 # Cells that one could wrongly blame on the subject, with their outcomes.
@@ -33,6 +34,8 @@ NO_DEFECTS = {
     "torchao-mx/checkpoint.safetensors/bfloat16/cpu/eager": "pass",
     # The layer is read by running it, which FSDP takes for a forward pass.
     "torchao-bitnet/training.under_fsdp2/float32/cpu/eager": "pass",
+    # Nothing can be loaded into it once it has run.
+    "bitsandbytes-int8/checkpoint.restored-load/float32/cpu/eager": "pass",
     "torchao-float8-training/training.under_fsdp2/float32/cpu/eager": "not_run",
     # Its graphs take a device mesh, its ops run on fake tensors first, and `join` is no graph of its own.
     "dtensor-rows/unroll.graphs/float32/cpu/aot_eager": "pass",
@@ -51,6 +54,12 @@ ONE_FINDING = {
     "torch.load() raises": ("torchao-int8-training", "eager", "checkpoint.restored-load", "checkpoint.restored-meta"),
 }
 RANDOM_ROUNDING = "torchao-int8-training/opinfo.op-addcdiv/float32/cpu/eager"
+TITLES = {
+    "torchao-float8/opinfo.op-mm/float32/cpu/eager": "torch.mm ignores its argument out",
+    "torchao-float8/alias.copy-contiguous_t/float32/cpu/eager": "Tensor.contiguous gives a result that shares memory",
+    "torchao-intx/offload.data/float32/cpu/eager": "An assignment to .data leaves the old values",
+    "torchao-intx/view.op-step/float32/cpu/eager": "assert step == 1",
+}
 SAVED_BYTES = "torchao-nf4/backward.saved_bytes/float32/cpu/inductor"
 
 
@@ -60,7 +69,7 @@ def cells_of(subject, mode, *cases):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
-    cells = [*DEFECTS, *NO_DEFECTS, RANDOM_ROUNDING, SAVED_BYTES]
+    cells = [*DEFECTS, *NO_DEFECTS, *TITLES, RANDOM_ROUNDING, SAVED_BYTES]
     cells += [cell for row in ONE_FINDING.values() for cell in cells_of(*row)]
     with judging(tmp_path_factory.mktemp("published"), cell=cells) as judged:
         yield judged
@@ -84,6 +93,11 @@ def test_one_defect_is_one_finding(judge, words):
     (finding,) = find(map(judge, cells_of(*ONE_FINDING[words])))
     assert len(finding.cells) == 2
     assert words in title(finding.example)
+
+
+@pytest.mark.parametrize("cell", TITLES)
+def test_the_title_says_what_happened(judge, cell):
+    assert TITLES[cell] in title(judge(cell))
 
 
 def test_rounding_at_random_among_outliers_is_no_wrong_value(judge):

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchconform.checks import is_plain, relative_error, rounding
 from torchconform.trial import building
-from torchconform.trial.exceptions import name_of_op
+from torchconform.trial.exceptions import name_of_function, name_of_op
 from torchconform.trial.handlers import Handlers, is_building_or_reading
 from torchconform.trial.one_call import Link, OneCall, Yardstick
 from torchconform.trial.run import Attempt
@@ -135,5 +135,4 @@ class _AtenCalls(TorchDispatchMode):
 def _name(func: Any) -> str:
     if isinstance(func, torch._ops.OpOverload):
         return name_of_op(func)
-    name = torch.overrides.resolve_name(func) or func.__name__
-    return name.replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")
+    return name_of_function(func).replace("torch.nn.functional", "F").replace("torch.Tensor", "Tensor")

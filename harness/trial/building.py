@@ -1,5 +1,6 @@
 """Building the subject for a case, and reading it back."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -76,6 +77,27 @@ def convert(subject: Subject, model: torch.nn.Module, owners: Owners) -> torch.n
     for layer in changed:
         owners.add_layer(layer)
     return model
+
+
+def convert_and_read(
+    subject: Subject, model: torch.nn.Module, owners: Owners
+) -> tuple[torch.nn.Module, list[torch.Tensor]]:
+    """A converted copy of the model, and the values that each of its linear layers multiplies by."""
+
+    def converted() -> torch.nn.Module:
+        return convert(subject, copy.deepcopy(model), owners)
+
+    def weights(of: torch.nn.Module) -> list[torch.Tensor]:
+        return [
+            read_layer(subject, of.get_submodule(name), dense.in_features, dense.weight.dtype, dense.weight.device.type)
+            for name, dense in layers.linear_layers(model).items()
+        ]
+
+    values = weights(first := converted())
+    # A layer is read by running it, and a first call may change it. So the case gets one that has never run,
+    # unless converting gives other values each time.
+    is_fresh_as_good = subject.is_layer and all(map(is_same, values, weights(converted())))
+    return converted() if is_fresh_as_good else first, values
 
 
 def _types(layer: torch.nn.Module) -> tuple[type, type]:

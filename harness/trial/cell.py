@@ -1,6 +1,5 @@
 """What a case is given: a source of tensors, the mode's compiler, and the comparison with the dense twin."""
 
-import copy
 import itertools
 import sys
 import traceback
@@ -144,14 +143,13 @@ class Cell:
             return self._converted.pop(0)
         with self.watch.paused():
             model = model.to(self.device, self.dtype)
-            self._converted.append(building.convert(self.subject, copy.deepcopy(model), self.owners))
-            for name, layer in linear_layers(model).items():
-                values = self.read_layer(self._converted[-1].get_submodule(name), layer.in_features)
+            converted, weights = building.convert_and_read(self.subject, model, self.owners)
+            self._converted.append(converted.requires_grad_(False))
+            for layer, values in zip(linear_layers(model).values(), weights, strict=True):
                 building.assert_informative(values, layer.weight)
                 self.built.append(Built(layer.weight.detach(), None, values.clone()))
                 self.watch.add(values)
                 layer.weight = torch.nn.Parameter(values)
-            self._converted[-1].requires_grad_(False)
             return model.requires_grad_(False)
 
     def read_layer(self, layer: Any, features: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType, TracebackType
+from typing import Any
 from unittest import SkipTest
 
 import torch
@@ -176,8 +177,14 @@ def op_given_to(frame: FrameType) -> str:
         if issubclass(type(value), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return name_of_op(value)
         if frame.f_code.co_name in HOOKS and inspect.isroutine(value):
-            return str(torch.overrides.resolve_name(value) or value.__name__)
+            return name_of_function(value)
     return ""
+
+
+def name_of_function(function: Any) -> str:
+    home, _, name = (torch.overrides.resolve_name(function) or function.__name__).rpartition(".")
+    # Aliases compare equal, so torch.mm is resolved as torch.spmm.
+    return f"torch.{function.__name__}" if home == "torch" else f"{home}.{name}".lstrip(".")
 
 
 def name_of_op(op: object) -> str:

@@ -14,6 +14,7 @@ from torchconform.trial.compare import Snapshot, difference, snapshots
 from torchconform.verdict.records import Fault
 
 _METADATA_FAULTS = {"shape": Fault.SHAPE, "number": Fault.SHAPE, "dtype": Fault.DTYPE, "device": Fault.DEVICE}
+_FROM_IGNORING = (Fault.VALUES, Fault.STORED, Fault.LOST_WRITE)
 _EXACT = ("clone", "detach", "contiguous")
 
 
@@ -52,7 +53,7 @@ class OneCall:
         """What is wrong with what the subject did, and the name of the argument that it ignored, if that is it."""
         if not (fault := self._first_fault(result, self._expected, self._after)):
             return (Fault.NO_GRADIENT, "") if self._cuts_the_graph(result) else None
-        for name, args, kwargs in self._without_an_argument() if fault in (Fault.VALUES, Fault.STORED) else ():
+        for name, args, kwargs in self._without_an_argument() if fault in _FROM_IGNORING else ():
             with contextlib.suppress(Exception):
                 if not self._first_fault(result, *self._on_dense(args, kwargs)):
                     return Fault.IGNORED, name
@@ -66,7 +67,9 @@ class OneCall:
         )
         if made is None or twin is None or made is source or is_plain(source) or made.is_meta:
             return None
-        is_view, shared = _storages(twin) == _storages(dense), _storages(made) & _storages(source)
+        # The dense copy is always contiguous, so its contiguous() is never a copy.
+        is_view = _storages(twin) == _storages(dense) and self._func.__name__ != "contiguous"
+        shared = _storages(made) & _storages(source)
         parts = [part for tensor in (made, source) for part in inner_tensors(tensor).values()]
         suspects = [part for part in parts if _storages(part).isdisjoint(shared) == is_view]
         return Link(Fault.NO_VIEW if is_view else Fault.SHARES, suspects, [part.clone() for part in suspects])
