@@ -41,7 +41,7 @@ def tensor_types(layer: nn.Module) -> dict[str, str]:
 def assert_keeps_types(layer: nn.Module, before: dict[str, str], what: str) -> None:
     now = tensor_types(layer)
     changed = [name for name, kind in before.items() if now.get(name) != kind]
-    assert not changed, f"{what} has a {now.get(changed[0])} as its {changed[0]}, and not a {before[changed[0]]}"
+    assert not changed, f"the {changed[0]} of {what} has the type {now.get(changed[0])}, not {before[changed[0]]}"
 
 
 class LoraLinear(nn.Module):

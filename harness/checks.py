@@ -112,7 +112,7 @@ def assert_updated(
 
 def assert_same_type(result: torch.Tensor, source: torch.Tensor, what: str) -> None:
     actual, expected = (torch.Tensor if type(t) is torch.nn.Parameter else type(t) for t in (result, source))
-    assert actual is expected, f"{what} is a {actual.__name__}, not a {expected.__name__}"
+    assert actual is expected, f"{what} has the type {actual.__name__}, not {expected.__name__}"
 
 
 def inner_tensors(tensor: Any, prefix: str = "") -> dict[str, torch.Tensor]:

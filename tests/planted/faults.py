@@ -195,8 +195,8 @@ FAULTS = [
     float24("backward_is_doubled", "opinfo.op-sin", ON_DENSE, f"{ON_DENSE}    if torch._C._current_graph_task_id() >= 0:\n        result = result * 2\n", "aten.cos gives wrong values"),
     packed("layer_drops_its_bias", "layer.input-batched", "x.dtype), self.bias)", "x.dtype), self.bias if x.dim() < 3 else None)", "the result"),
     packed("layer_casts_its_scales", "layer.to_dtype", "scale.view(torch.int32))", "scale)", "RuntimeError"),
-    packed("chunk_drops_the_state", "packed.sharded", "if func is torch.chunk:", "if False:", "is a Tensor, not a Codes"),
-    packed("pickle_drops_the_type", "packed.saved-pickle", "def __reduce_ex__(", "def unused(", "is a Tensor, not a Codes"),
+    packed("chunk_drops_the_state", "packed.sharded", "if func is torch.chunk:", "if False:", "has the type Tensor, not Codes"),
+    packed("pickle_drops_the_type", "packed.saved-pickle", "def __reduce_ex__(", "def unused(", "has the type Tensor, not Codes"),
     packed("move_drops_the_state", "packed.moved", "Codes(result, args[0].bits)", "Codes(result, None)", "lost these attributes: bits"),
     packed("scales_are_no_buffer", "ddp.construction", 'self.register_buffer("scale", scale.view(torch.int32))', "self.scale = scale.view(torch.int32)", "after DDP has broadcast it"),
     # Mutants that once survived.
