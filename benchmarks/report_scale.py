@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from itertools import count, islice, product
 from pathlib import Path
 from statistics import median
@@ -69,7 +69,7 @@ def generate(size: int, subjects: int, night: int = 0) -> Results:
             cell.graph_breaks = [CompilerEvent(f"Unsupported call in topic_{case % 17}", f"{name}:12")]
             cell.plain = Counts(1, 0, 0)
         cells.append(cell)
-    date = datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(days=night)
+    date = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(days=night)
     return Results({"torch": f"2.14.0.dev{date:%Y%m%d}+cpu", "python": "3.11.7"}, cells, date.isoformat())
 
 

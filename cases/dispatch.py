@@ -19,7 +19,7 @@ class Stranger(torch.Tensor):
     values_held: torch.Tensor
 
     @staticmethod
-    def __new__(cls: Any, values: torch.Tensor) -> "Stranger":
+    def __new__(cls: Any, values: torch.Tensor) -> Stranger:
         self = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device=values.device)
         self.values_held = values
         return self

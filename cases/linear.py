@@ -115,7 +115,7 @@ def test_draws_no_random_numbers(cell: Cell) -> None:
     before = [generator.get_rng_state() for generator in generators]
     F.linear(x, weight)
     after = [generator.get_rng_state() for generator in generators]
-    assert all(map(torch.equal, after, before)), "the random generator has advanced"
+    assert all(map(torch.equal, after, before, strict=True)), "the random generator has advanced"
 
 
 def test_two_weights(cell: Cell) -> None:

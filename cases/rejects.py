@@ -57,9 +57,9 @@ def test_copy_from_another_shape(cell: Cell) -> None:
 def _assert_raises(call: Callable[[], torch.Tensor]) -> None:
     try:
         call()
-    except (RecursionError, torch.OutOfMemoryError):
+    except RecursionError, torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+    except RuntimeError, ValueError, TypeError, IndexError, AssertionError:
         # Any other exception, such as a NameError, is a crash on the way to rejecting the call.
         return
     raise AssertionError("a call that a plain tensor rejects returned a result, and should have raised")

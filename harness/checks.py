@@ -1,7 +1,5 @@
 """Assertions for cases. Repro scripts quote these, so they need nothing but torch."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 from unittest import SkipTest
 

@@ -1,7 +1,5 @@
 """Converting the linear layers of a model, and reading their weights back. Repro scripts quote this."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,7 +4,7 @@ import platform
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from itertools import takewhile
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class Night:
 
     def run(self) -> int:
         """Returns the exit status. A report and a summary are written whatever happens."""
-        started = datetime.now(timezone.utc)
+        started = datetime.now(UTC)
         self._check_folders()
         self._remove_last_report()
         name = f"The {self.package} nightly"

@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from torchconform.plan import expectations
-from torchconform.plan.catalog import holds_cases, is_built_in
+from torchconform.plan.catalog import holds_cases, is_built_in, parameter_names
 from torchconform.plan.options import add_run_options, check_run_options
 from torchconform.plan.selection import FILTERS, Selection
 from torchconform.reports.errors import UsageError
@@ -82,7 +82,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
     made = yield
     if not (isinstance(collector, pytest.Module) and isinstance(made, list) and inspect.isfunction(obj)):
         return made
-    takes_cell = list(inspect.signature(obj).parameters)[:1] == ["cell"]
+    takes_cell = parameter_names(obj)[:1] == ["cell"]
     # mock.patch fills a parameter too, and pytest then asks for no fixture of that name.
     unprovided = all("cell" in item.fixturenames and "cell" not in item._fixtureinfo.name2fixturedefs for item in made)
     if takes_cell and unprovided and name.startswith("test_"):

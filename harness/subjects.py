@@ -1,5 +1,6 @@
 """What a subject is. Importing this does not import torch."""
 
+# cloudpickle would evaluate the annotations of a builder, and torch is not imported here.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -26,8 +25,6 @@ __all__ = [
     "tree_map_only",
 ]
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Op = torch._ops.OpOverload
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
@@ -70,7 +67,7 @@ def repair_strides(order: Sequence[int], size: Sequence[int], stride: Sequence[i
     return tuple(repaired)
 
 
-def hide_from_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+def hide_from_dynamo[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Keep Dynamo from compiling `function`, and all that it calls, as frames of their own.
 
     After a graph break Dynamo tries every Python frame that starts, even one that the dispatcher calls

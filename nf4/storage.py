@@ -30,7 +30,7 @@ class Grid:
     def group_size(self) -> int:
         return self.block_size * self.blocks_per_group
 
-    def at(self, index: int) -> "Grid":
+    def at(self, index: int) -> Grid:
         """The grid of a piece that starts at `index`."""
         return Grid(self.block_size, self.blocks_per_group, int((self.phase + index) % self.group_size))
 
@@ -75,10 +75,10 @@ class Packed:
     # What FSDP2 and distributed checkpoints need in eager mode: see writes.py and distributed/fsdp.py.
     blank: bool = False
     padding_from: int | None = None
-    arrived: dict[int, "Piece"] = field(default_factory=dict)
+    arrived: dict[int, Piece] = field(default_factory=dict)
 
     @staticmethod
-    def zeros(length: int, grid: Grid, device: torch.device) -> "Packed":
+    def zeros(length: int, grid: Grid, device: torch.device) -> Packed:
         codes, blocks, groups = grid.inner_sizes(length)
         return Packed(
             torch.full((codes,), codec.TWO_ZEROS, dtype=torch.uint8, device=device),
@@ -89,7 +89,7 @@ class Packed:
         )
 
     @staticmethod
-    def quantize(values: Tensor, grid: Grid) -> "Packed":
+    def quantize(values: Tensor, grid: Grid) -> Packed:
         """Pack a 1-D tensor."""
         length, size = values.numel(), grid.block_size
         code_count, blocks, groups = grid.inner_sizes(length)
@@ -123,7 +123,7 @@ class Packed:
     def length(self) -> int:
         return (self.codes.numel() - self.grid.block_size) * 2 + int(self.odd)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Packed:
         """The same layout around `function` of each inner tensor."""
         codes, scale_codes, group_scales = (function(tensor) for tensor in self.tensors)
         return Packed(codes, scale_codes, group_scales, self.grid, self.odd, padding_from=self.padding_from)
@@ -150,11 +150,11 @@ class Packed:
                 values[tile] = codec.decode_values(codes[tile], scales[tile])
         return values.as_strided(size, stride, (self.grid.phase + offset) % block_size)
 
-    def overwrite(self, source: "Packed", non_blocking: bool = False) -> None:
+    def overwrite(self, source: Packed, non_blocking: bool = False) -> None:
         for old, new in zip(self.tensors, source.tensors, strict=True):
             old.copy_(new, non_blocking)
 
-    def splice(self, at: int, piece: "Piece", non_blocking: bool = False) -> None:
+    def splice(self, at: int, piece: Piece, non_blocking: bool = False) -> None:
         """Copy the codes and scales of `piece`, which must have the grid of this place.
 
         Other values that share a group with the piece keep their codes, but get its scales. Only a copy of
@@ -191,17 +191,17 @@ class Piece:
         return self.packed.grid.at(self.start)
 
     @staticmethod
-    def quantize(values: Tensor, grid: Grid) -> "Piece":
+    def quantize(values: Tensor, grid: Grid) -> Piece:
         return Piece(Packed.quantize(values, grid), 0, values.numel())
 
-    def copy(self) -> "Piece":
+    def copy(self) -> Piece:
         """The same codes and scales, in storage of just their size."""
         packed = Packed.zeros(self.length, self.grid, self.packed.codes.device)
         if self.length:
             packed.splice(0, self)
         return Piece(packed, 0, self.length)
 
-    def after(self, count: int) -> "Piece":
+    def after(self, count: int) -> Piece:
         return dataclasses.replace(self, start=self.start + count, length=self.length - count)
 
 

@@ -60,14 +60,14 @@ class NF4Tensor(Tensor):
     @staticmethod
     @hide_from_dynamo
     def __new__(
-        cls: type["NF4Tensor"],
+        cls: type[NF4Tensor],
         codes: Tensor,
         scale_codes: Tensor,
         group_scales: Tensor,
         metadata: Metadata,
         size: Sequence[int],
         stride: Sequence[int],
-    ) -> "NF4Tensor":
+    ) -> NF4Tensor:
         grid = Grid(metadata.block_size, metadata.blocks_per_group, metadata.phase)
         self = Tensor._make_wrapper_subclass(
             cls, size, stride, metadata.offset, dtype=metadata.dtype, device=codes.device
@@ -83,13 +83,13 @@ class NF4Tensor(Tensor):
         size: Sequence[int],
         stride: Sequence[int],
         offset: Offset = 0,
-    ) -> "NF4Tensor":
+    ) -> NF4Tensor:
         """A tensor that shares `packed`."""
         self = cls(*packed.tensors, describe(packed, dtype, offset), size, stride)
         self.packed = packed
         return self
 
-    def with_storage(self, packed: Packed) -> "NF4Tensor":
+    def with_storage(self, packed: Packed) -> NF4Tensor:
         return self.over(packed, self.dtype, self.shape, self.stride(), self.storage_offset())
 
     codes = property(lambda self: self.packed.codes)
@@ -124,7 +124,7 @@ class NF4Tensor(Tensor):
     @classmethod
     def __tensor_unflatten__(
         cls, inner: dict[str, Tensor], metadata: Metadata, size: Sequence[int], stride: Sequence[int]
-    ) -> "NF4Tensor":
+    ) -> NF4Tensor:
         stride = repair_strides(metadata.order, size, stride)
         return cls(inner["codes"], inner["scale_codes"], inner["group_scales"], metadata, size, stride)
 
@@ -147,7 +147,7 @@ class NF4Tensor(Tensor):
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.packed = other.packed
 
-    def share_memory_(self) -> "NF4Tensor":
+    def share_memory_(self) -> NF4Tensor:
         for inner in self.packed.tensors:
             inner.share_memory_()
         return self
@@ -161,7 +161,7 @@ class NF4Tensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"NF4Tensor(size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "NF4Tensor":
+    def __deepcopy__(self, memo: dict[int, Any]) -> NF4Tensor:
         if not self.is_leaf:
             raise RuntimeError("Only graph leaves support deepcopy.")
         new = self.with_storage(copy.deepcopy(self.packed, memo))
@@ -189,15 +189,15 @@ class NF4Tensor(Tensor):
         return fsdp.outgoing(self.piece), self.packed
 
     def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], shard: Packed, dtype: torch.dtype, *, out: "NF4Tensor | None" = None
-    ) -> tuple["NF4Tensor", tuple[Tensor, ...]] | None:
+        self, gathered: Sequence[Tensor], shard: Packed, dtype: torch.dtype, *, out: NF4Tensor | None = None
+    ) -> tuple[NF4Tensor, tuple[Tensor, ...]] | None:
         if out is not None:
             fsdp.assemble(gathered, shard, into=out.packed)
             return None
         whole = fsdp.assemble(gathered, shard)
         return self.over(whole, dtype, (whole.length,), (1,)), whole.tensors
 
-    def __get_tensor_shard__(self, index: Any) -> "NF4Tensor":
+    def __get_tensor_shard__(self, index: Any) -> NF4Tensor:
         return self.with_storage(fsdp.LoadTarget(self.piece))
 
 

@@ -267,6 +267,26 @@ def test_ordinary_tests_stay_pytests(tmp_path, workers):
     assert outcomes(tmp_path) == {"nf4/mixed.doubles/float32/cpu/eager": "pass"}
 
 
+def test_annotations_may_name_what_is_imported_only_for_type_checking(tmp_path):
+    typed = """
+        from typing import TYPE_CHECKING
+
+        if TYPE_CHECKING:
+            from pathlib import Path
+
+            from torchconform import Cell
+
+        def test_ordinary(tmp_path: Path):
+            assert tmp_path.exists()
+
+        def test_rank(cell: Cell):
+            assert cell.subclass(128, 128).dim() == 2
+    """
+    done = python(*PYTEST, "--mode=eager", "--dtype=float32", write(tmp_path / "test_typed.py", typed), cwd=tmp_path)
+    assert "2 passed" in done.stdout
+    assert outcomes(tmp_path) == {"nf4/typed.rank/float32/cpu/eager": "pass"}
+
+
 def test_last_failed_runs_a_failed_cell_beside_a_failed_test(tmp_path):
     FAULTS[0].write(tmp_path)
     write(tmp_path / "pytest.ini", "[pytest]\ntestpaths = tests torchconform.cases")

@@ -64,7 +64,7 @@ class Symptom:
     events: Literal["graph_breaks", "recompiles"] | None = None
 
     @classmethod
-    def between(cls, good: CellResult, bad: CellResult) -> "Symptom | None":
+    def between(cls, good: CellResult, bad: CellResult) -> Symptom | None:
         if not _same_way(good, bad):
             return None if good.failed or bad.outcome == "pass" else cls(good, bad)
         if len(bad.graph_breaks) > len(good.graph_breaks):

@@ -106,7 +106,7 @@ def _commits_on_main(repository: str, *revisions: str) -> list[str]:
             git(Path(name), "init", "--bare")
             git(Path(name), "fetch", "--depth=1", "--filter=tree:0", "--", source, *revisions, timeout=120)
             subjects = [git(Path(name), "log", "-1", "--format=%s", revision) for revision in revisions]
-        except (UsageError, OSError, subprocess.TimeoutExpired):
+        except UsageError, OSError, subprocess.TimeoutExpired:
             return []
     found = [re.search(r"nightly release \(([0-9a-f]{40})\)", subject) for subject in subjects]
     return [match[1] for match in found if match] if all(found) else []

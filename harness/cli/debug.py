@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @dataclass
 class _ThisProcess:
-    worker: "Worker"
+    worker: Worker
     offered: Offer
 
     def offer(self) -> Offer:
@@ -95,7 +95,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _with_the_other_ranks(arguments: argparse.Namespace, worker: "Worker", ranks: int) -> Iterator[Path]:
+def _with_the_other_ranks(arguments: argparse.Namespace, worker: Worker, ranks: int) -> Iterator[Path]:
     """They run unseen, and stop at no breakpoint."""
     with contextlib.ExitStack() as stack:
         folder = arguments.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))

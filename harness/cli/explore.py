@@ -81,7 +81,7 @@ def main(arguments: argparse.Namespace) -> int:
     return int(not ledger.results.ok)
 
 
-def _run(search: "Exploration", examples: int | None, dtypes: list[str]) -> None:
+def _run(search: Exploration, examples: int | None, dtypes: list[str]) -> None:
     eager = search.cell.mode == "eager"
     examples = examples or (EAGER_EXAMPLES if eager else COMPILED_EXAMPLES)
     while search.tried < examples:

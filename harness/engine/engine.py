@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from torchconform.cache import cache_folder
 from torchconform.engine.launcher import Launcher
@@ -32,8 +32,6 @@ from torchconform.verdict.compiling import COMPILER_CHECKS, graph_budget
 from torchconform.verdict.judge import Verdict, judge
 from torchconform.verdict.promises import held_to
 from torchconform.verdict.records import Missing, Purpose, Trial, TrialKey, Trials
-
-T = TypeVar("T")
 
 
 def _to_stderr(text: str) -> None:
@@ -64,7 +62,7 @@ class Engine:
     def close(self) -> None:
         self._launcher.close()
 
-    def next_pass(self) -> tuple["Engine", list[Path]]:
+    def next_pass(self) -> tuple[Engine, list[Path]]:
         """End this engine. Its successor imports the user's code afresh, and the files returned not again."""
         with contextlib.suppress(UsageError):
             self._launcher.expect_many_forks(None)
@@ -209,7 +207,7 @@ class Engine:
             )
         return verdict
 
-    def _with_trials(self, cell: CellId, case: Case, asker: Connection | None, decide: Callable[[Trials], T]) -> T:
+    def _with_trials[T](self, cell: CellId, case: Case, asker: Connection | None, decide: Callable[[Trials], T]) -> T:
         trials = Trials()
         while True:
             try:

@@ -114,10 +114,10 @@ class Launcher:
             ask(process, f"importing the cases in {path}").load_cases(path)
             process.prepared.add(path)
 
-    def ask_torch(self, process: Process, doing: str) -> "Worker":
+    def ask_torch(self, process: Process, doing: str) -> Worker:
         return process.setting_up(doing, max(self._isolation.timeout, TORCH_SECONDS), self._tell)
 
-    def ask_user_code(self, process: Process, doing: str) -> "Worker":
+    def ask_user_code(self, process: Process, doing: str) -> Worker:
         return process.setting_up(doing, max(self._isolation.timeout, IMPORT_SECONDS), self._tell)
 
     def keep_libraries(self, subject: str, modules: dict[str, Path]) -> None:
@@ -131,7 +131,7 @@ class Launcher:
         for subject in list(filter(None, self._warm)):
             self._warm.pop(subject).stop()
 
-    def successor(self) -> "Launcher":
+    def successor(self) -> Launcher:
         """End every process that may have run the user's code, and hand the others on."""
         self._stop(sparing=list(self._warm.values()))
         successor = copy.copy(self)

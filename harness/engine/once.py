@@ -1,9 +1,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Once:
@@ -13,7 +11,7 @@ class Once:
         self._lock = threading.Lock()
         self._futures: dict[Hashable, Future[Any]] = {}
 
-    def __call__(self, key: Hashable, work: Callable[[], T]) -> T:
+    def __call__[T](self, key: Hashable, work: Callable[[], T]) -> T:
         mine: Future[T] = Future()
         with self._lock:
             future = self._futures.setdefault(key, mine)

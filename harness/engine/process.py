@@ -83,7 +83,7 @@ class Process:
         self.status: int | None = None
 
     @classmethod
-    def spawn(cls, device: str, log: Path, variables: dict[str, str], path: list[str], cwd: str) -> "Process":
+    def spawn(cls, device: str, log: Path, variables: dict[str, str], path: list[str], cwd: str) -> Process:
         program = (
             "import sys; sys.path[:] = sys.argv[3:]; from torchconform.worker.main import main; main(*sys.argv[1:3])"
         )
@@ -102,7 +102,7 @@ class Process:
             )
         return cls(child.pid, ours, log, child.wait)
 
-    def fork(self, log: Path) -> "Process":
+    def fork(self, log: Path) -> Process:
         ours, theirs = Pipe()
         log.touch()
         with theirs, self.lock:
@@ -120,7 +120,7 @@ class Process:
             return int(self.receive(_FORK_SECONDS))
         return -signal.SIGKILL
 
-    def setting_up(self, doing: str, seconds: float, tell: Callable[[str], None]) -> "Worker":
+    def setting_up(self, doing: str, seconds: float, tell: Callable[[str], None]) -> Worker:
         """The worker, for a call that raises `UsageError` if the process dies or hangs. `doing` names the call."""
 
         def call(name: str, arguments: tuple[Any, ...]) -> Any:
@@ -147,7 +147,7 @@ class Process:
             raise Died("timeout", f"no result after {seconds:g} seconds", self.stack())
         try:
             answer = self.connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             output, status = self.last_words(), self.stop()
             name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
             how = f"was killed by {name}" if status < 0 else f"exited with status {status}"

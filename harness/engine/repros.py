@@ -22,7 +22,7 @@ def shortest_that_fails(launcher: Launcher, request: ReproRequest) -> Repro:
         if not (problem and _shows(problem, _ending(launcher, request, script))):
             continue
         # An assertion that fails for plain tensors too has lost something that the case needs.
-        is_the_subjects = result.outcome == "wrong" and result.subject != "dense" and result.check != "graph break"
+        is_the_subjects = result.outcome == "wrong" and result.subject != "dense"
         if not (is_the_subjects and _shows(problem, _ending(launcher, request, on_plain_tensors))):
             return Repro(script, fails=True)
     return Repro(candidates[-1][0], fails=False)
@@ -45,7 +45,7 @@ def _shows(problem: Problem, ending: str) -> bool:
     if problem.outcome in ("crash", "timeout"):
         return "ProcessExitedException" in ending
     if problem.check == "graph break":
-        return "torch._dynamo.exc." in ending or "graphs" in ending
+        return "torch._dynamo.exc." in ending or "AssertionError: Dynamo breaks the graph" in ending
     if problem.check in ("refusal", "damaged inputs") or "cannot be read back" in problem.message:
         return "NotImplementedError" in ending or "TypeError" in ending
     if problem.check.startswith("raised"):

@@ -6,7 +6,6 @@ import importlib.metadata
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from torchconform.engine.launcher import Launcher
 from torchconform.engine.once import Once
@@ -19,8 +18,6 @@ from torchconform.plan.selection import Offer, Selection
 from torchconform.published import BUILT_IN
 from torchconform.reports.errors import UsageError
 from torchconform.reports.format.results import STAGES, CellId
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -183,7 +180,7 @@ class Setup:
         )
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
+def _in_background[T](work: Callable[[], T]) -> Future[T]:
     threads = ThreadPoolExecutor(1)
     future = threads.submit(work)
     threads.shutdown(wait=False)

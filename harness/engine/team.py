@@ -5,14 +5,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any
 
 from torchconform.engine.launcher import Launcher
 from torchconform.engine.messages import TrialRequest
 from torchconform.engine.process import ANOTHER_RANK, GRACE_SECONDS, Died, Process, circumstances
 from torchconform.verdict.records import Problem, Trial
-
-T = TypeVar("T")
 
 # PyTorch keeps a little of each compile, so a process is replaced now and then.
 _MOST_TRIALS = 500
@@ -29,7 +27,7 @@ class Team:
         self.reusable = True
 
     @classmethod
-    def start(cls, launcher: Launcher, subject: str | None, device: str, ranks: int, mode: str = "eager") -> "Team":
+    def start(cls, launcher: Launcher, subject: str | None, device: str, ranks: int, mode: str = "eager") -> Team:
         store, team = launcher.new_path(), cls([])
 
         def join(rank: int, process: Process) -> None:
@@ -45,7 +43,7 @@ class Team:
             raise
         return team
 
-    def on_each_rank(self, ask: Callable[[int, Process], T]) -> list[T]:
+    def on_each_rank[T](self, ask: Callable[[int, Process], T]) -> list[T]:
         """All at once, since each may wait for the others."""
         with ThreadPoolExecutor(len(self.processes)) as threads:
             return list(threads.map(ask, range(len(self.processes)), self.processes))

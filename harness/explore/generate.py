@@ -5,7 +5,7 @@ import functools
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import hypothesis
 import torch
@@ -15,8 +15,6 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from torchconform.explore.ops import OPS
 from torchconform.explore.program import Program, Step
-
-T = TypeVar("T")
 
 MAX_STEPS = 6
 # Mostly shapes that block quantizers take.
@@ -46,7 +44,7 @@ class Picker:
         self._values: dict[str, torch.Tensor] = {}
         self._pool: list[Variable] = []
 
-    def one(self, *choices: T) -> T:
+    def one[T](self, *choices: T) -> T:
         if not choices:
             raise NothingFits
         return choices[self._draw(strategies.sampled_from(range(len(choices))))]
@@ -88,7 +86,7 @@ class Picker:
             value = eval(expression, names, self._values)
             if not value.numel():
                 raise NothingFits
-        except (NothingFits, RuntimeError, IndexError):
+        except NothingFits, RuntimeError, IndexError:
             del self._pool[known:]
             return None
         result = self._name("t", value)

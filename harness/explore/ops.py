@@ -3,8 +3,6 @@
 An op may return a call that a plain tensor rejects: the generator then leaves it out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 

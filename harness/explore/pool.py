@@ -1,7 +1,5 @@
 """What a generated program runs on. Repro scripts quote this, so it needs nothing but torch."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING

@@ -66,10 +66,10 @@ class Program:
             lines.append(f"    pool.assert_step(lambda {', '.join(operands)}: {{{', '.join(results)}}}, {options})")
         return "\n".join(lines) + "\n"
 
-    def unfused(self) -> "Program":
+    def unfused(self) -> Program:
         return replace(self, steps=tuple(replace(step, fused=False) for step in self.steps))
 
-    def without_line(self, line: int) -> "Program":
+    def without_line(self, line: int) -> Program:
         """Drop the step on that line of the unfused source, and the steps that need its result."""
         index = len(self.steps) - 1 - (self.unfused().source().count("\n") - line)
         gone = {self.steps[index].result} if index >= 0 else set()
@@ -78,7 +78,7 @@ class Program:
                 gone.add(step.result)
         return replace(self, steps=tuple(step for step in self.steps if step.result not in gone))
 
-    def shorter(self) -> Iterator["Program"]:
+    def shorter(self) -> Iterator[Program]:
         """The program without one or two of its steps, or with a graph break more. Some of these are invalid."""
         for index in reversed(range(len(self.steps))):
             yield from self._without(index)
@@ -88,7 +88,7 @@ class Program:
             if step.fused:
                 yield replace(self, steps=(*self.steps[:index], replace(step, fused=False), *self.steps[index + 1 :]))
 
-    def _without(self, index: int) -> Iterator["Program"]:
+    def _without(self, index: int) -> Iterator[Program]:
         """Later steps use the removed step's first operand in place of its result."""
         gone = self.steps[index]
         pattern = re.compile(rf"\b{gone.result}\b")

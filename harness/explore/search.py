@@ -27,7 +27,7 @@ class Signature(NamedTuple):
     words: str = ""
 
     @classmethod
-    def of(cls, program: Program, found: Problem | CellResult) -> "Signature":
+    def of(cls, program: Program, found: Problem | CellResult) -> Signature:
         # The pool's messages begin with the tensor that is wrong, and end with the step that was checked.
         subject = re.split(r":| has ", found.message.removeprefix(SECOND_ROUND))[0]
         named = re.findall(r"\bt\d+\b", subject)

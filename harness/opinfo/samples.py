@@ -74,7 +74,7 @@ def all_ops() -> dict[str, Op]:
     with FileLock(path.with_suffix(".lock")):
         try:
             return msgspec.json.decode(path.read_bytes(), type=dict[str, Op])
-        except (OSError, msgspec.DecodeError):
+        except OSError, msgspec.DecodeError:
             _extract_to(path)
             return msgspec.json.decode(path.read_bytes(), type=dict[str, Op])
 

@@ -1,17 +1,17 @@
 """What a case is, the decorators that describe it, and which files hold cases."""
 
 import ast
+import inspect
 import re
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torchconform.cases
 from torchconform.reports.format.results import HARMS, Harm
 from torchconform.reports.format.uses import USES
-
-Function = TypeVar("Function", bound=Callable[..., None])
 
 DTYPES = ("float32", "bfloat16", "float16")
 # Not a use by itself: it stands for whichever of `adapters` and `training` is promised.
@@ -67,7 +67,12 @@ class Settings:
         vars(self).update(modes=tuple(self.modes), dtypes=tuple(self.dtypes), uses=tuple(self.uses))
 
 
-def settings(**options: Any) -> Callable[[Function], Function]:
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    # Evaluating the annotations would fail for a name that is imported only for type checking.
+    return list(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters)
+
+
+def settings[Function: Callable[..., None]](**options: Any) -> Callable[[Function], Function]:
     """Change how a case runs. The options are the fields of `Settings`. Several such decorators add up."""
 
     def decorate(function: Any) -> Any:
@@ -81,17 +86,17 @@ def settings(**options: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def eager_only(function: Function) -> Function:
+def eager_only[Function: Callable[..., None]](function: Function) -> Function:
     """For a case that has nothing to compile."""
     return settings(modes=("eager",))(function)
 
 
-def part_of(*uses: str) -> Callable[[Function], Function]:
+def part_of[Function: Callable[..., None]](*uses: str) -> Callable[[Function], Function]:
     """For a case that only matters to someone who wants all of these uses, beside those in its file's USES."""
     return settings(uses=uses)
 
 
-def each(variants: Mapping[Any, Any]) -> Callable[[Function], Function]:
+def each[Function: Callable[..., None]](variants: Mapping[Any, Any]) -> Callable[[Function], Function]:
     """Make a case `topic.name-key` for each entry. The case gets the value as its second argument."""
     named = {str(key): value for key, value in variants.items()}
     if not named or len(named) < len(variants) or any(not name or "/" in name for name in named):

@@ -32,7 +32,7 @@ class Isolation:
     sent_subject: Path | None = None
 
     @classmethod
-    def from_options(cls, options: Any) -> "Isolation":
+    def from_options(cls, options: Any) -> Isolation:
         return cls(options.cell_timeout, getattr(options, "alone", False), getattr(options, "spawn", False))
 
 

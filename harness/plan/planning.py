@@ -30,7 +30,7 @@ class Plan:
         self.cells: dict[CellId, Case] = {}
 
     @classmethod
-    def of(cls, selection: Selection, source: Source, files: list[Path]) -> "Plan":
+    def of(cls, selection: Selection, source: Source, files: list[Path]) -> Plan:
         plan = cls(selection, source)
         for file in files:
             plan.add(file)

@@ -111,11 +111,11 @@ class Selection:
     in_first_dtype: bool
 
     @classmethod
-    def of(cls, **filters: list[str]) -> "Selection":
+    def of(cls, **filters: list[str]) -> Selection:
         return cls.from_options(SimpleNamespace(**{name: filters.get(name, []) for name in FILTERS}, shard=""))
 
     @classmethod
-    def from_options(cls, options: Any) -> "Selection":
+    def from_options(cls, options: Any) -> Selection:
         cells = tuple(dict.fromkeys(map(CellId.parse, options.cell)))
         given = {
             name: tuple(dict.fromkeys(getattr(options, name)))

@@ -1,7 +1,5 @@
 """bitsandbytes' layers. Their parameters are packed bytes, so it is the layers that are judged."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchconform.subjects import Subject

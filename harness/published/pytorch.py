@@ -1,7 +1,5 @@
 """The reference, a plain tensor, and PyTorch's own subclasses."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

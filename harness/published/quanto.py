@@ -1,7 +1,5 @@
 """optimum-quanto's weights."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchconform.subjects import Subject

@@ -1,7 +1,5 @@
 """torchao's weights for inference and for training, and its optimizers' states."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torchconform.subjects import Subject

@@ -19,6 +19,7 @@ from torchconform.repro.syntax import (
     substituted,
     without_names,
 )
+from torchconform.trial.building import NOT_PLAIN
 from torchconform.verdict.records import Problem
 
 _CHECKS = "torchconform.checks"
@@ -87,7 +88,7 @@ class Cutter(ast.NodeTransformer):
             if isinstance(value, ast.Name | ast.Constant | ast.Lambda)
             and not local & {name, *names_read(value)} - names_bound(value)
         }
-        assigned = {name: value for name, value in bound.items() if name not in direct and name in used}
+        assigned = {name: _plain(name, value) for name, value in bound.items() if name not in direct and name in used}
         opening = f"{', '.join(assigned)} = {', '.join(map(source, assigned.values()))}" if assigned else ""
         return statements(opening) + [substituted(each, direct) for each in body]
 
@@ -177,6 +178,9 @@ class Cutter(ast.NodeTransformer):
     def _agrees(self, value: str) -> list[ast.stmt]:
         if self._style.twice:
             return statements(f"seen.append({self._projected(value)})")
+        if self._problem and self._problem.message.startswith(NOT_PLAIN):
+            read_back = f"tree_leaves(tree_map_only(torch.Tensor, cell.read, {value}))"
+            return statements(f"assert all(type(t) is torch.Tensor for t in {read_back} if torch.is_tensor(t))")
         # It may be reading the value back that raises.
         return statements(value if self._style.short else f"tree_map_only(torch.Tensor, cell.read, {value})")
 
@@ -264,6 +268,11 @@ def _method_of_cell(node: ast.AST) -> str:
         case ast.Call(ast.Attribute(ast.Name("cell") | ast.Attribute(attr="cell"), name)):
             return name
     return ""
+
+
+def _plain(name: str, value: ast.expr) -> ast.expr:
+    """Without a `name :=` of its own, since it is about to be assigned to that name."""
+    return value.value if isinstance(value, ast.NamedExpr) and value.target.id == name else value
 
 
 def _has_an_effect(argument: ast.expr) -> bool:

@@ -28,6 +28,10 @@ from torchconform.trial.loading import load_subject
 
 # To refuse a write is as good a fix as to make it, so a script that writes allows for that.
 _WRITES = re.compile(r"\.(?!requires_grad_|uniform_)\w+[a-z]_\(|\bout=|\.data \+= ")
+_NO_SUCH_BREAK = """
+reasons = torch._dynamo.utils.counters["graph_break"] + torch._dynamo.utils.counters["unimplemented"]
+assert not any({reason!r} in reason for reason in reasons), "Dynamo breaks the graph"
+"""
 _SPAWN = """\
 def main(rank, folder):
     torch.distributed.init_process_group({backend!r}, f"file://{{folder}}/store", rank=rank, world_size={ranks})
@@ -75,10 +79,10 @@ class _Script:
         self._subject, self._ranks = as_judged(original, facts.is_layer), max(settings.ranks, facts.ranks)
         by_dynamo = result.mode != "eager" and result.mode not in OTHER_MODES
         # Not fullgraph=True, under which Dynamo traces calls, such as .item(), that break the graph by default.
-        self._forbids_breaks = (
-            by_dynamo and result.check == "graph break" and not (settings.may_break or settings.counts_only)
-        )
-        self._counts = by_dynamo and result.check in ("graph break", "recompile") and not self._forbids_breaks
+        self._forbids_breaks = by_dynamo and result.check == "graph break" and not settings.may_break
+        # Where PyTorch's own code breaks the graph too, only the reason tells the subject's break from those.
+        self._seeks_break = by_dynamo and result.check == "graph break" and settings.may_break
+        self._counts = by_dynamo and result.check == "recompile"
         self._backend = repr("eager" if result.mode == "dynamo" else result.mode)
         self._plain = PlainTorch(result.id, self._subject, "counter" if self._counts else self._backend, style.twice)
         self._quotes = Quotes(
@@ -160,6 +164,8 @@ class _Script:
             body = "with contextlib.suppress(NotImplementedError):\n" + textwrap.indent(body, "    ")
         if self._forbids_breaks:
             body = "with torch._dynamo.error_on_graph_break(True):\n" + textwrap.indent(body, "    ")
+        if self._seeks_break:
+            body += _NO_SUCH_BREAK.format(reason=result.message.partition("\n")[0].rpartition(": ")[2])
         if self._counts:
             limit = f"assert counter.frame_count <= {self._request.budget}, f'{{counter.frame_count}} graphs'"
             body = f"counter = CompileCounterWithBackend({self._backend})\n{body}\n{limit}"

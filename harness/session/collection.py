@@ -62,7 +62,7 @@ class Cells:
         environment, problems = self.engine.about_the_run()
         return {"environment": environment, "problems": problems, "selection": self.plan.digest}
 
-    def items(self, parent: pytest.Collector, only: str = "") -> list["CellItem"]:
+    def items(self, parent: pytest.Collector, only: str = "") -> list[CellItem]:
         """Those of the parent's file, or of one function in it."""
         try:
             cells = {} if self.usage_error else self.plan.add(parent.path.resolve(), only)
@@ -111,13 +111,13 @@ class CaseFile(pytest.Collector):
     """Not a `pytest.File`, because --lf skips a file outside the root directory even if it has a failure."""
 
     @classmethod
-    def of(cls, path: Path, parent: pytest.Collector) -> "CaseFile":
+    def of(cls, path: Path, parent: pytest.Collector) -> CaseFile:
         root = parent.config.rootpath
         # The id must be the same for a worker on another machine.
         nodeid = path.relative_to(root).as_posix() if path.is_relative_to(root) else f"{path.parent.name}/{path.name}"
         return cls.from_parent(parent, name=path.name, path=path, nodeid=nodeid)
 
-    def collect(self) -> Iterator["CellItem"]:
+    def collect(self) -> Iterator[CellItem]:
         yield from self.config.stash[CELLS].items(self)
 
 

@@ -3,7 +3,7 @@
 import importlib
 import threading
 import time
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 
 from torchconform.plan import expectations
@@ -15,7 +15,7 @@ from torchconform.reports.render.terminal import MAX_ITEMS, summary
 
 class Ledger:
     def __init__(self, shard: str = "") -> None:
-        self.results = Results({}, [], started=datetime.now(timezone.utc).isoformat(timespec="seconds"), shard=shard)
+        self.results = Results({}, [], started=datetime.now(UTC).isoformat(timespec="seconds"), shard=shard)
         # What the terminal ends with.
         self.closing_words = ""
         # How many cells should come, and whether the rest were given up on purpose.

@@ -60,7 +60,7 @@ def connect(address: str) -> Engine:
             with Client(address) as connection:
                 connection.send((name, arguments))
                 answer = connection.recv()
-        except (EOFError, ConnectionError, FileNotFoundError):
+        except EOFError, ConnectionError, FileNotFoundError:
             raise UsageError("the run has ended") from None
         if isinstance(answer, Exception):
             raise answer

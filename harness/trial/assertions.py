@@ -27,7 +27,7 @@ class Reached:
 def _asserts(function: Any) -> bool:
     try:
         return bool(re.search(r"\bassert", inspect.getsource(function)))
-    except (OSError, TypeError):
+    except OSError, TypeError:
         return False
 
 

@@ -18,6 +18,8 @@ from torchconform.trial.joining import Joining
 from torchconform.trial.modes import never_start_at
 from torchconform.trial.owners import Owners
 
+NOT_PLAIN = "reading the value back gave a"
+
 
 def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
     """The values of a plain tensor or of the subject, as a fresh plain tensor."""
@@ -28,7 +30,7 @@ def read(subject: Subject, tensor: torch.Tensor) -> torch.Tensor:
             # No op of the case's was refused, and what the last one gave cannot be checked.
             what = f"a {type(tensor).__name__} of shape {list(tensor.shape)}"
             raise RuntimeError(f"{what} cannot be read back: {error}") from error
-        assert is_plain(values), f"reading the value back gave a {type(values).__name__}"
+        assert is_plain(values), f"{NOT_PLAIN} {type(values).__name__}"
         return values.detach().to(tensor.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -96,7 +98,7 @@ def convert_and_read(
     values = weights(first := converted())
     # A layer is read by running it, and a first call may change it. So the case gets one that has never run,
     # unless converting gives other values each time.
-    is_fresh_as_good = subject.is_layer and all(map(is_same, values, weights(converted())))
+    is_fresh_as_good = subject.is_layer and all(map(is_same, values, weights(converted()), strict=True))
     return converted() if is_fresh_as_good else first, values
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torchconform.plan.catalog import Case, Settings, is_built_in, topic_of
+from torchconform.plan.catalog import Case, Settings, is_built_in, parameter_names, topic_of
 from torchconform.reports.errors import UsageError
 from torchconform.trial.assertions import NoteStatements, Reached
 
@@ -58,7 +58,7 @@ def cases_in(path: Path, only: str = "") -> list[Case]:
 def _cases_of(function: Any, name: str, path: Path) -> list[Case]:
     """A docstring's first paragraph is the rule, and the rest is the hint."""
     variants = getattr(function, "variants", None)
-    parameters = list(inspect.signature(function).parameters)
+    parameters = parameter_names(function)
     if parameters[:1] != ["cell"] or len(parameters) != (2 if variants else 1):
         raise UsageError(f"{name} in {path} must take `cell`, and a second argument only with @each")
     module, options = load_module(path), getattr(function, "settings", {})

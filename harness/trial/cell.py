@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -21,8 +21,6 @@ from torchconform.trial.exceptions import path_through_cases
 from torchconform.trial.modes import Compiler
 from torchconform.trial.owners import Owners
 from torchconform.verdict.records import Events, Problem, Sample, without_details
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Setting(NamedTuple):
@@ -58,7 +56,7 @@ class Cell:
     it gets the subclass, and the assertions compare. So a case must make the same calls each time.
     """
 
-    def __init__(self, setting: Setting, twin: "Cell | None" = None, compiler: Compiler | None = None) -> None:
+    def __init__(self, setting: Setting, twin: Cell | None = None, compiler: Compiler | None = None) -> None:
         self.subject, self.dtype, self.device = setting.subject, setting.dtype, setting.device
         self.is_twin, self.is_compiled = twin is None, compiler is not None
         self.mode = compiler.mode if compiler else "eager"
@@ -158,7 +156,7 @@ class Cell:
         with self.watch.paused():
             return building.read_layer(self.subject, layer, features, self.dtype, self.device)
 
-    def compile(self, function: Function, **options: Any) -> Function:
+    def compile[Function: Callable[..., Any]](self, function: Function, **options: Any) -> Function:
         """The function or module as the cell's mode runs it. The options are `torch.compile`'s."""
         return self._compiler(function, **options) if self._compiler else function
 

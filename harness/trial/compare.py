@@ -1,7 +1,5 @@
 """The one comparison of what the subject gave with what its dense twin gave. Repro scripts quote it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple

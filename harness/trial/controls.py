@@ -32,7 +32,7 @@ class Wrapper(torch.Tensor):
     second: torch.Tensor
 
     @staticmethod
-    def __new__(cls: Any, first: torch.Tensor, second: torch.Tensor, size: Any, stride: Any) -> "Wrapper":
+    def __new__(cls: Any, first: torch.Tensor, second: torch.Tensor, size: Any, stride: Any) -> Wrapper:
         return torch.Tensor._make_wrapper_subclass(
             cls, size, stride, first.storage_offset(), dtype=first.dtype, device=first.device
         )
@@ -47,7 +47,7 @@ class Wrapper(torch.Tensor):
         return ["first", "second"], None
 
     @classmethod
-    def __tensor_unflatten__(cls, inner: dict[str, Any], metadata: None, size: Any, stride: Any) -> "Wrapper":
+    def __tensor_unflatten__(cls, inner: dict[str, Any], metadata: None, size: Any, stride: Any) -> Wrapper:
         first = inner["first"]
         # Torch 2.11 passes wrong strides for a graph's result. Those of a real inner tensor are right.
         return cls(first, inner["second"], size, first.stride() if type(first) is torch.Tensor else stride)
@@ -61,12 +61,12 @@ class Wrapper(torch.Tensor):
         torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.first, self.second = other.first, other.second
 
-    def share_memory_(self) -> "Wrapper":
+    def share_memory_(self) -> Wrapper:
         self.first.share_memory_()
         self.second.share_memory_()
         return self
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Wrapper":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Wrapper:
         new = _rebuild(type(self), copy.deepcopy(vars(self), memo), self.requires_grad)
         new.grad = copy.deepcopy(self.grad, memo)
         return new
@@ -108,7 +108,7 @@ class Wrapper(torch.Tensor):
         return cls(first, second, first.shape, first.stride()) if isinstance(first, torch.Tensor) else first
 
     @classmethod
-    def wrap(cls, dense: torch.Tensor) -> "Wrapper":
+    def wrap(cls, dense: torch.Tensor) -> Wrapper:
         first = dense.detach().clone()
         return cls(first, first.clone(), first.shape, first.stride())
 

@@ -33,7 +33,7 @@ class Link(NamedTuple):
     values: list[torch.Tensor]
 
     def has_shown(self) -> bool:
-        return not all(map(is_same, self.tensors, self.values))
+        return not all(map(is_same, self.tensors, self.values, strict=True))
 
 
 class OneCall:

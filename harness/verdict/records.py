@@ -57,7 +57,7 @@ class TrialKey(NamedTuple):
     sample: str = ""
 
     @property
-    def follows(self) -> "TrialKey | None":
+    def follows(self) -> TrialKey | None:
         """The subject's trial whose record this one works on."""
         earlier = {Purpose.REPLAY_VALUES: Purpose.RECORD_VALUES, Purpose.TRY_GRAPHS: Purpose.CAPTURE_GRAPHS}
         return self._replace(control=None, purpose=earlier[self.purpose]) if self.purpose in earlier else None
@@ -149,7 +149,7 @@ class Problem:
     # What was compared with the twin's was not just one tensor.
     is_of_a_nest: bool = False
 
-    def is_like(self, other: "Problem") -> bool:
+    def is_like(self, other: Problem) -> bool:
         """Whether the same check failed at the same place."""
         return (self.check, self.step, self.line, self.origin) == (other.check, other.step, other.line, other.origin)
 

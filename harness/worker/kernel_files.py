@@ -45,7 +45,7 @@ def is_intact(file: Path) -> bool:
     try:
         stamp, checksum = json.loads(_seal_of(file).read_bytes())
         return (file.stat().st_size > _LARGE and stamp == _stamp(file)) or checksum == zlib.crc32(file.read_bytes())
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return False
 
 

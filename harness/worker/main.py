@@ -41,7 +41,7 @@ class Loop:
                 signal.alarm(0)
                 sys.stdout.flush()
                 self._connection.send(answer)
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             # The engine has gone without ending us.
             for group in [*self._children, 0]:
                 with contextlib.suppress(OSError):

@@ -55,7 +55,7 @@ def _classes_of(module: ModuleType) -> Iterator[type]:
 def _is_unchanged(now: Any, saved: Any) -> bool:
     # By identity, since == between tensors is an op.
     now, saved = (now.values(), saved.values()) if isinstance(saved, dict) else (now, saved)
-    return len(now) == len(saved) and all(map(operator.is_, now, saved))
+    return len(now) == len(saved) and all(map(operator.is_, now, saved, strict=True))
 
 
 def _restore_attributes(owner: Any, saved: dict[str, Any]) -> bool:

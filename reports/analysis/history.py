@@ -52,7 +52,7 @@ class Run:
     verdict: str
     counts: Counter[str]
     # The code of each cell's state.
-    codes: "array[int]"
+    codes: array[int]
 
 
 class Transition(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, get_args
 
 from torchconform.reports.errors import UsageError
@@ -43,7 +43,7 @@ class CellId(NamedTuple):
         return "/".join(self)
 
     @classmethod
-    def parse(cls, text: str) -> "CellId":
+    def parse(cls, text: str) -> CellId:
         parts = text.split("/")
         if len(parts) != len(cls._fields) or not all(parts):
             raise UsageError(f"{text!r} is not a cell id: write subject/case/dtype/device/mode")
@@ -173,10 +173,10 @@ class Results:
     def start_time(self) -> datetime | None:
         if not self.started:
             return None
-        time = datetime.fromisoformat(self.started.replace("Z", "+00:00"))
+        time = datetime.fromisoformat(self.started)
         if not 1970 <= time.year <= 9000:
             raise ValueError(f"the run cannot have started at {self.started}")
-        return time.astimezone(timezone.utc) if time.tzinfo else time.replace(tzinfo=timezone.utc)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 
     @property
     def shard_numbers(self) -> tuple[int, int] | None:

@@ -173,4 +173,4 @@ def _scoreboard(board: Scoreboard) -> str:
 
 def _aligned(rows: list[list[str]], alignments: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map("{:{}{}}".format, row, alignments, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, alignments, widths, strict=True)).rstrip() for row in rows)
