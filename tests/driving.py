@@ -1,6 +1,7 @@
 """Running torchconform as its users do."""
 
 import contextlib
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -9,6 +10,8 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
+from packaging.version import Version
+
 from torchconform.engine.engine import Engine
 from torchconform.plan.options import Isolation, all_case_files
 from torchconform.plan.planning import Plan
@@ -16,6 +19,10 @@ from torchconform.plan.selection import Selection
 from torchconform.reports.storage import load_results
 
 ONE_CELL = ["--case=linear.plain", "--mode=eager", "--dtype=float32"]
+
+
+def torch_is_at_least(release):
+    return Version(importlib.metadata.version("torch")).release >= Version(release).release
 
 
 def python(*arguments, cwd, **variables):

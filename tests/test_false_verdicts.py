@@ -1,12 +1,14 @@
 """Subjects that a lax judge would pass or excuse, and sound ones that it would blame."""
 
 import pytest
-from driving import ONE_CELL, judging, outcomes, python, torchconform, write
+from driving import ONE_CELL, judging, outcomes, python, torch_is_at_least, torchconform, write
 from planted.faults import APPLY, CLONE, affine, rowwise
 
 BUILD = "    return Rowwise(*quantize(dense), dense.dtype)"
 REFUSE_COPY = '    if target.dim() == 1:\n        raise NotImplementedError("writing to a flat view")'
 UPDATE = "        if func in (aten.add_.Tensor, aten.mul_.Tensor):\n"
+# Older releases raise when they copy a slice of a wrapper, and a subclass can avoid that.
+INHERITED_COPY = ("pass", "") if torch_is_at_least("2.16") else ("error", "RuntimeError")
 THREE_LEVELS = """
 _fine = make
 
@@ -96,8 +98,8 @@ TABLE = [
     (appended(rowwise, "random", "linear.plain", AT_RANDOM), "pass", ""),
     (appended(rowwise, "random_compiled", "linear.plain dynamo", AT_RANDOM), "pass", ""),
     (appended(affine, "random_in_a_model", "fsdp2.shard-split_group", AT_RANDOM), "pass", ""),
-    (affine("default_deepcopy", "serialize.view-rows", "    def __deepcopy__(", "    def unused("), "error", "RuntimeError"),
-    (affine("default_pickle", "serialize.view-rows", "    def __reduce_ex__(", "    def unused("), "error", "RuntimeError"),
+    (affine("default_deepcopy", "serialize.view-rows", "    def __deepcopy__(", "    def unused("), *INHERITED_COPY),
+    (affine("default_pickle", "serialize.view-rows", "    def __reduce_ex__(", "    def unused("), *INHERITED_COPY),
     (affine("ordinary_views", "context.op_in_inference_mode-t", "with like(w):", "if True:"), "error", "inference"),
     (appended(affine, "grouped", "ragged.read inductor", GROUPED), "wrong", "The bug is PyTorch's"),
     (affine("wrong_in_inductor", "linear.plain inductor", "zero = weight.zero + x", "zero = weight.zero + any('inductor' in f.filename for f in __import__('traceback').extract_stack()) + x"), "wrong", "values differ"),

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from driving import judging, write
+from driving import judging, torch_is_at_least, write
 
 import torchconform.nf4
 
@@ -69,6 +69,8 @@ LESSONS = {
     ),
     "split": ("thunder#1489", "backward.saved_bytes/float32/cpu/inductor", SHARED_DEQUANTIZATION),
 }
+# From these releases on, PyTorch itself keeps the reference from the harm.
+HARMLESS_FROM = {"dispatch": "2.15", "split": "2.14"}
 
 
 @pytest.fixture(scope="module")
@@ -94,4 +96,5 @@ def test_the_case_fails_without_the_fix(judge, name):
     assert judge(f"nf4/{cell}").outcome == "pass"
     result = judge(f"without_{name}:to_nf4/{cell}")
     assert change in result.rule
-    assert result.failed
+    is_harmless = name in HARMLESS_FROM and torch_is_at_least(HARMLESS_FROM[name])
+    assert result.outcome == "pass" if is_harmless else result.failed

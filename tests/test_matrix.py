@@ -34,6 +34,7 @@ REFUSALS = re.compile(
 NOT_FOR_PLAIN = re.compile(
     r"flatten.(round_trip-.*|lists_every_tensor|metadata_.*)|dispatch.built_under_a_skipped_frame"
 )
+FSDP2_VARIATIONS = ("shard", "uneven", "no_reshard", "mixed_precision", "activation_checkpointing", "each_linear")
 
 
 def unexplained(folder, limits, outcome, cases):
@@ -46,8 +47,15 @@ def unexplained(folder, limits, outcome, cases):
     ]
 
 
-# Compiling in the 16-bit dtypes too takes minutes more. `tox -e matrix` and the nightly do that.
-@pytest.mark.parametrize("part", [["--dtype=float32"], ["--dtype=bfloat16", "--dtype=float16", "--mode=eager"]])
+# The other cells take ten minutes more. `tox -e matrix` and the nightly run those.
+PARTS = {
+    "eager": ["--mode=eager"],
+    "aot_eager": ["--mode=aot_eager", "--dtype=float32"],
+    "inductor": ["--mode=inductor", "--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
+}
+
+
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
 def test_the_reference_passes(tmp_path, part):
     done = python("-m", "pytest", "-n", "auto", "cases/", *part, *OWN_CASES, f"--report={tmp_path}", cwd=ROOT)
     assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []

@@ -76,7 +76,7 @@ def test_records_recompiles_beside_the_plain_count(judge):
         ("graph_break", "dependent"),
         ("specializes_on_batch", "3 graphs"),
         ("unflatten_drops_the_zero", "not close"),
-        ("gathers_the_wrong_scales", "not close"),
+        ("breaks_after_pytorchs_break", "Dynamo breaks the graph"),
         ("collectives_are_lost", "relative error"),
         ("copy_stays_packed_with_a_gradient", "tangent"),
         ("alpha_is_ignored", "not close"),

@@ -100,11 +100,11 @@ class Launcher:
                 process.prepared.add(mode)
 
     def expect_many_forks(self, subject: str | None) -> None:
-        """Have their parent import what each would otherwise import by itself."""
+        """Have their parent import Dynamo, which some eager ops would import in each of them."""
 
         def prepare() -> None:
             if (parent := self._parent(subject)) and self.can_fork(parent):
-                self.ask_torch(parent, "importing the rest of torch").import_lazy_parts()
+                self.ask_torch(parent, "importing Dynamo").import_dynamo()
 
         self._once(("many forks", subject), prepare)
 

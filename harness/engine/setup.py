@@ -50,6 +50,7 @@ class Setup:
                 with launcher.throwaway(None, "cuda") as process:
                     self.environment["gpu"] = launcher.ask_torch(process, "starting CUDA").gpu_name()
         # What the root imports before it forks, no worker has to import.
+        root.import_dtensor()
         for file in filter(selection.may_want, case_files([BUILT_IN_FOLDER])):
             launcher.load_cases(launcher.root, file)
         self._try_subjects([name for name in selection.subjects if not _missing_package(name)], devices)

@@ -92,8 +92,8 @@ class Worker:
     def import_dynamo(self) -> None:
         importlib.import_module("torch._dynamo")
 
-    def import_lazy_parts(self) -> None:
-        warming.import_lazy_parts()
+    def import_dtensor(self) -> None:
+        warming.import_dtensor()
 
     def import_inductor(self) -> None:
         warming.import_inductor()

@@ -20,11 +20,10 @@ _INDUCTORS_IMPORTS = (
 )
 
 
-def import_lazy_parts() -> None:
-    """PyTorch imports these in the middle of an op on a subclass, which would cost each fresh worker a second."""
-    for name in ("torch._dynamo", "torch.distributed.tensor"):
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
+def import_dtensor() -> None:
+    """PyTorch imports it in the first op on any subclass, which would cost each fresh worker half a second."""
+    if torch.distributed.is_available():
+        importlib.import_module("torch.distributed.tensor")
 
 
 def import_inductor() -> None:
