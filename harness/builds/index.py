@@ -128,7 +128,8 @@ def _find(builds: list[Build], end: str, other: str) -> Build:
         return max(matches, key=lambda build: (build.version == version, build.version.local == "cpu"))
     before = [str(build.version) for build in builds if build.version < version]
     after = [str(build.version) for build in builds if build.version > version]
-    raise UsageError(f"the index has no {builds[0].package} {end}; nearest: {', '.join(before[-1:] + after[:1])}")
+    nearest = ", ".join(before[-1:] + after[:1])
+    raise UsageError(f"the index has no {builds[0].package} {end} for this Python and platform; nearest: {nearest}")
 
 
 def _find_day(builds: list[Build], day: date, is_older_end: bool) -> Build:

@@ -41,6 +41,8 @@ VARIABLES = {
     "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0",
     "TORCH_DYNAMO_AUTOMATIC_DYNAMIC_LOCAL_PGO": "0",
     "TORCH_CACHING_PRECOMPILE": "0",
+    # A worker collects its garbage after each trial.
+    "TORCH_DYNAMO_RUN_GC_AFTER_COMPILE": "0",
     # Thread pools do not survive a fork, and one thread gives the same numbers on any number of workers.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "OMP_NUM_THREADS": "1",

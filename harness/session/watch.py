@@ -101,7 +101,9 @@ def watch(
             except Outdated:
                 print("A file changed, so this pass starts again.", flush=True)
             except UsageError as error:
-                print(f"torchconform: {error}", file=sys.stderr, flush=True)
+                # A file that was read in the middle of a save has no fault.
+                if not own.have_changed(at_once=True):
+                    print(f"torchconform: {error}", file=sys.stderr, flush=True)
             failed = {
                 cell for cell in {*failed, *ledger.cells} if cell not in ledger.cells or ledger.cells[cell].unexpected
             }

@@ -15,9 +15,10 @@ def count_gpus(hide: bool) -> int:
     Dynamo starts CUDA on every compile where there is a GPU, as do some imports, and CUDA does not survive a fork.
     """
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if hide and count:
+    if hide:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        # The variable comes too late where counting has already loaded the driver.
+        # The variable comes too late where counting has already loaded the driver. And without a GPU, PyTorch
+        # would look for the driver again for every fake tensor.
         torch.cuda.is_available, torch.cuda.device_count = lambda: False, lambda: 0
     return count
 

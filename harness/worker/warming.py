@@ -31,6 +31,9 @@ def import_inductor() -> None:
     for name in _INDUCTORS_IMPORTS:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    # The key of generated code holds a hash of torch's source, which each worker would compute again.
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("torch._inductor.codecache").torch_key()
 
 
 def compile_a_product(mode: str, device: str) -> None:

@@ -99,7 +99,7 @@ def test_a_day_without_a_build_widens_the_range():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--good 1.0 --bad 1.5", "no tiny 1.5; nearest: 1.1.dev20260101, 2.0"),
+        ("--good 1.0 --bad 1.5", "no tiny 1.5 for this Python and platform; nearest: 1.1.dev20260101, 2.0"),
         ("--good 1.0 --bad main", "neither a version nor a date"),
         ("--good 1.0 --bad 1.0.0", "are both tiny 1.0"),
         ("--good 2025-01-01 --bad 2025-01-09", "from 2026-01-01 to 2026-01-01 only"),
