@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from driving import python, torchconform, write
+from driving import outcomes, python, torchconform, write
 
 from torchconform.reports.format.uses import USES
 from torchconform.reports.storage import load_results
@@ -34,7 +34,15 @@ REFUSALS = re.compile(
 NOT_FOR_PLAIN = re.compile(
     r"flatten.(round_trip-.*|lists_every_tensor|metadata_.*)|dispatch.built_under_a_skipped_frame"
 )
-FSDP2_VARIATIONS = ("shard", "uneven", "no_reshard", "mixed_precision", "activation_checkpointing", "each_linear")
+FSDP2_VARIATIONS = (
+    "shard",
+    "uneven",
+    "no_reshard",
+    "mixed_precision",
+    "activation_checkpointing",
+    "cpu_offload",
+    "each_linear",
+)
 
 
 def unexplained(folder, limits, outcome, cases):
@@ -50,7 +58,6 @@ def unexplained(folder, limits, outcome, cases):
 # The other cells take ten minutes more. `tox -e matrix` and the nightly run those.
 PARTS = {
     "eager": ["--mode=eager"],
-    "aot_eager": ["--mode=aot_eager", "--dtype=float32"],
     "inductor": ["--mode=inductor", "--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
 }
 
@@ -65,6 +72,12 @@ def test_the_reference_passes(tmp_path, part):
     uses = {(use.use, use.status) for use in load_results(tmp_path).uses}
     assert uses == {(use, "blocked" if use == "training" else "works") for use in USES}
     assert all(cell.graphs for cell in cells if cell.outcome == "pass" and cell.mode != "eager")
+
+
+def test_the_reference_passes_what_is_left_to_aot_eager(tmp_path):
+    cases = ["--case=unroll.graphs", *(f"--case=fsdp2.{case}" for case in FSDP2_VARIATIONS)]
+    torchconform("run", "--mode=aot_eager", "--dtype=float32", "--device=cpu", *cases, cwd=tmp_path)
+    assert set(outcomes(tmp_path).values()) == {"pass"}
 
 
 def test_a_plain_tensor_passes(tmp_path):

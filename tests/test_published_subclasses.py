@@ -47,7 +47,7 @@ NO_DEFECTS = {
 ONE_FINDING = {
     "cuts its result off": ("torchao-int8-dynamic", "eager", "backward.input_grad", "backward.batched"),
     "gives the wrong view": ("torchao-int8-training", "eager", "view.op-view", "view.op-as_strided"),
-    "collective mismatch": ("torchao-bitnet", "eager", "fsdp2.shard-uneven", "fsdp2.forward_of_shard-uneven"),
+    "collective mismatch": ("torchao-float8-training", "eager", "fsdp2.shard-uneven", "fsdp2.uneven"),
     "no __tensor_flatten__": ("masked", "dynamo", "view.op-t", "ops.read-abs"),
     "differs from the dense call": ("masked", "eager", "opinfo.op-masked.std", "opinfo.op-masked.var"),
     "needs aten.as_strided": ("torchao-int8-dynamic", "aot_eager", "view.op-rows", "view.op-narrow"),
