@@ -27,6 +27,7 @@ GRACE_SECONDS = 3
 # After this long, a step of setting up says what it is waiting for.
 _PATIENCE_SECONDS = 15
 _FORK_SECONDS = 60
+TIMED_OUT = "It hangs, or is too slow for the time limit"
 # In a dead process's output, what comes before each of its peers' stacks.
 ANOTHER_RANK = "\nAnother rank:\n"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchconform.engine.launcher import Launcher
 from torchconform.engine.messages import TrialRequest
-from torchconform.engine.process import ANOTHER_RANK, GRACE_SECONDS, Died, Process, circumstances
+from torchconform.engine.process import ANOTHER_RANK, GRACE_SECONDS, TIMED_OUT, Died, Process, circumstances
 from torchconform.verdict.records import Problem, Trial
 
 # PyTorch keeps a little of each compile, so a process is replaced now and then.
@@ -58,7 +58,7 @@ class Team:
             try:
                 answers = self._answers(timeout, asker)
             except Died as died:
-                cause = "It hangs" if died.outcome == "timeout" else f"T{str(died)[1:]}{circumstances(died.output)}"
+                cause = TIMED_OUT if died.outcome == "timeout" else f"T{str(died)[1:]}{circumstances(died.output)}"
                 problem = Problem(died.outcome, died.outcome, str(died), cause=cause, traceback=died.output)
                 return Trial([problem], alone=self.trials == 1)
         trials = [trial for trial, _ in answers]

@@ -13,6 +13,7 @@ import msgspec
 import pytest
 
 from torchconform.engine.engine import Engine
+from torchconform.engine.process import TIMED_OUT
 from torchconform.plan import expectations
 from torchconform.plan.catalog import Case
 from torchconform.plan.options import Isolation
@@ -152,7 +153,7 @@ class CellItem(pytest.Item):
         except pytest.fail.Exception as interruption:
             # pytest-timeout raises this from a signal handler.
             return CellResult(
-                *self.cell, "timeout", message=str(interruption), rule=self.case.rule, check="timeout", cause="It hangs"
+                *self.cell, "timeout", message=str(interruption), rule=self.case.rule, check="timeout", cause=TIMED_OUT
             )
 
     def reportinfo(self) -> tuple[Path, int, str]:

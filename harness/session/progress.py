@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from torchconform.plan.catalog import Case
+from torchconform.plan.selection import Offer
 from torchconform.reports.analysis import findings
 from torchconform.reports.format.results import CellId, CellResult
 from torchconform.reports.text import one_line, plural
@@ -18,12 +19,14 @@ _COST_OF_INDUCTOR, _COST_OF_RANKS = 20, 6
 _SECONDS_BETWEEN_LINES = 15
 
 
+def _cost(cell: CellId, case: Case, offer: Offer) -> int:
+    ranks = max(case.settings.ranks, offer.subjects[cell.subject].ranks)
+    return _COSTS.get(cell.mode, _COST_OF_INDUCTOR) * (_COST_OF_RANKS if ranks > 1 else 1)
+
+
 class RunProgress:
-    def __init__(self, cells: Mapping[CellId, Case], is_shown: bool) -> None:
-        self._costs = {
-            cell: _COSTS.get(cell.mode, _COST_OF_INDUCTOR) * (_COST_OF_RANKS if case.settings.ranks > 1 else 1)
-            for cell, case in cells.items()
-        }
+    def __init__(self, cells: Mapping[CellId, Case], offer: Offer, is_shown: bool) -> None:
+        self._costs = {cell: _cost(cell, case, offer) for cell, case in cells.items()}
         self._total, self._spent, self._done = sum(self._costs.values()), 0, 0
         self._found: set[object] = set()
         self._started = self._last_line = time.monotonic()

@@ -50,7 +50,7 @@ class Pass:
         try:
             for cell, case in cells.items():
                 threads.submit(engine.judge, cell, case).add_done_callback(finished.put)
-            with RunProgress(cells, self.shows_progress) as progress:
+            with RunProgress(cells, engine.offer(), self.shows_progress) as progress:
                 while len(ledger) < len(cells) and not ledger.was_stopped:
                     if is_outdated():
                         raise Outdated
