@@ -55,7 +55,7 @@ def unexplained(folder, limits, outcome, cases):
     ]
 
 
-# The other cells take ten minutes more. `tox -e matrix` and the nightly run those.
+# The other cells take minutes more. `tox -e matrix` and the nightly run those.
 PARTS = {
     "eager": ["--mode=eager"],
     "inductor": ["--mode=inductor", "--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
