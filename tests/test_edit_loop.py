@@ -117,8 +117,15 @@ def test_check_subclass_takes_a_class_from_main(tmp_path):
     check = """
 from torchconform import check_subclass
 
+@__import__("dataclasses").dataclass
+class Config:
+    source: OnlyForTypeCheckers
+
+def annotated(dense: OnlyForTypeCheckers):
+    return make(Config(dense).source)
+
 filters = {"modes": ["eager", "aot_eager"], "dtypes": [torch.float32], "devices": "cpu"}
-results = check_subclass(make, cases=["linear.plain", "serialize.weights_only"], **filters)
+results = check_subclass(annotated, cases=["linear.plain", "serialize.weights_only"], **filters)
 print([cell.outcome for cell in results.cells], results._repr_html_()[:7])
 check_subclass(make, cases="linear.keyword_bias", **filters)
 """

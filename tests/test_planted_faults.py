@@ -1,7 +1,7 @@
 """Each fault is caught by the cell named for it, and that cell does not fail without the fault."""
 
 import pytest
-from driving import judging, python
+from driving import judging, python, write
 from planted.faults import FAULTS
 
 from torchconform.plan.catalog import BUILT_IN_FOLDER, case_files, topic_of
@@ -98,3 +98,23 @@ def test_repro_fails_with_the_fault_and_passes_without(judge, tmp_path, name, sa
     fault.write(tmp_path, planted=False)
     sound = python("-B", "repro.py", cwd=tmp_path)
     assert sound.returncode == 0, sound.stderr
+
+
+def test_the_repro_of_a_value_that_reads_back_as_a_subclass_fails(tmp_path):
+    source = """
+        import torch
+
+        class Tagged(torch.Tensor):
+            def dequantize(self):
+                return self.as_subclass(torch.Tensor) if self.dim() == 2 else self
+
+        def make(dense):
+            return dense.detach().clone().as_subclass(Tagged)
+    """
+    write(tmp_path / "tagged.py", source)
+    with judging(tmp_path, cell=[cell := "tagged:make/view.flatten/float32/cpu/eager"]) as judged:
+        assert "reading the value back gave a Tagged" in (result := judged(cell)).message
+        write(tmp_path / "repro.py", judged.script(result))
+    assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr
+    write(tmp_path / "tagged.py", source.replace("self.dim() == 2", "True"))
+    assert python("-B", "repro.py", cwd=tmp_path).returncode == 0

@@ -4,6 +4,7 @@ import functools
 import inspect
 import pickle
 import sys
+from annotationlib import Format, ForwardRef, get_annotations
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +31,9 @@ class _Pickler(cloudpickle.Pickler):
             return _op, (value.name,)
         if value is torch.ops:
             return _op, ("",)
+        if type(value) is ForwardRef:
+            # One in a dataclass's field holds the whole scope that it was written in.
+            return ForwardRef, (value.__forward_arg__,)
         if (
             inspect.isfunction(value)
             and getattr(value, "_torchdynamo_disable", False)
@@ -38,7 +42,12 @@ class _Pickler(cloudpickle.Pickler):
             return torch.compiler.disable, (value.__wrapped__, getattr(value, "_torchdynamo_disable_recursive", True))
         if (inspect.isfunction(value) or inspect.isclass(value)) and value.__module__ == "__main__":
             self.definitions[value.__name__] = value
-        return super().reducer_override(value)
+        try:
+            return super().reducer_override(value)
+        except NameError:
+            # cloudpickle evaluates a function's annotations, which may name what only a type checker imports.
+            value.__annotations__ = get_annotations(value, format=Format.STRING)
+            return super().reducer_override(value)
 
 
 def _op(name: str) -> Any:
