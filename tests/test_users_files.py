@@ -42,7 +42,7 @@ def test_a_report_refuses_a_file_that_it_did_not_write(tmp_path, capsys, command
 
 
 def test_the_reports_of_the_first_release_count_as_ours(tmp_path):
-    files = [file for file in RELEASED.rglob("*") if file.is_file()]
+    files = list(RELEASED.glob("*/*"))
     assert len(files) == 5
     assert all(map(is_ours, files))
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
