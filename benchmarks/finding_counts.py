@@ -27,7 +27,7 @@ from torchconform.verdict.records import TrialKey
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from driving import Judged, judging, python
-from planted.faults import FAULTS, Fault
+from planted.faults import DECLARES_A_TOLERANCE, FAULTS, Fault
 
 PAIRS = 12
 EAGER = ("float32", "cpu", "eager")
@@ -64,8 +64,11 @@ def run_quietly(script: Path) -> None:
 
 
 def print_repros(repros: list[Repro]) -> None:
-    median = statistics.median(repro.script.count("\n") for repro in repros)
-    print(f"{sum(repro.fails for repro in repros)} of {len(repros)} repros fail. The median has {median:g} lines.")
+    lines = [repro.script.splitlines() for repro in repros]
+    whole = statistics.median(map(len, lines))
+    code = statistics.median(sum(line[:1] not in ("", "#") for line in each) for each in lines)
+    print(f"{sum(repro.fails for repro in repros)} of {len(repros)} repros fail.")
+    print(f"The median has {whole:g} lines, or {code:g} without empty ones and comments.")
 
 
 def of_reports(folders: list[str]) -> None:
@@ -109,9 +112,11 @@ class Planted:
         if len(examples) > 2:
             note("\n    ".join([f"{fault.name} gives {len(examples)}:", *(f"{c.case}: {title(c)}" for c in examples)]))
         repros, passing = [repro_of(self._judged, self._cases[cell.case], cell.id) for cell in examples], 0
+        declares = fault.also if fault.also == DECLARES_A_TOLERANCE else ("", "")
+        (mended := fault._replace(name=f"{fault.name}_mended", new=fault.old, also=declares)).write(self._folder)
         for cell, repro in zip(examples, repros, strict=True):
             script = self._folder / f"repro_{fault.name}.py"
-            script.write_text(repro.script.replace(f"planted_{fault.name}", fault.base))
+            script.write_text(repro.script.replace(f"planted_{fault.name}", f"planted_{mended.name}"))
             passes = exit_status(script) == 0
             passing += passes
             if not passes:

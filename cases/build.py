@@ -6,6 +6,7 @@ import torch
 
 from torchconform import Cell, each, eager_only, part_of, settings
 from torchconform.checks import (
+    READS_BACK_WRONG,
     assert_equal,
     assert_resembles,
     quantization_error,
@@ -13,7 +14,7 @@ from torchconform.checks import (
     visible_inner_tensors,
 )
 
-SHARED_CAUSE = "It reads back with other values than it was built from"
+SHARED_CAUSE = READS_BACK_WRONG
 
 SHAPES = {
     "odd": (37, 51),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 # The relative error that rounding may cause in one product of matrices. Sound linears stay near half of
 # it in the 16-bit types, and all three reject an error of 1%.
 ROUNDING = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
+READS_BACK_WRONG = "It reads back with other values than it was built from"
 
 
 class WrongValues(AssertionError):
@@ -22,6 +23,8 @@ class WrongValues(AssertionError):
         self.values, self.right, self.tolerance = values, right, tolerance
         # The least tolerance under which these values would have passed, if a `Subject` can give it.
         self.explained_by = 0.0
+        # Set where the check itself knows the cause.
+        self.cause = ""
 
 
 def is_plain(tensor: object) -> bool:
@@ -92,7 +95,9 @@ def assert_resembles(
     allowed = min(writes * (1.5 * usual + rounding(cell.dtype, through)) + (0.01 if usual else 0), 0.95)
     if not error <= allowed:
         message = f"{what}: the relative error is {error:.2g}, where an ordinary weight's is {usual:.2g}"
-        raise WrongValues(message, actual, source, allowed)
+        wrong = WrongValues(message, actual, source, allowed)
+        wrong.cause = READS_BACK_WRONG if usual > cell.subject.max_error else ""
+        raise wrong
 
 
 def assert_updated(

@@ -6,7 +6,11 @@ from collections.abc import Iterable
 
 # What a terminal would act on or could not encode: control codes, direction overrides, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NUMBER = re.compile(r"\b0x[0-9a-f]+|(?<![A-Za-z\d])-?(?:\d(?:[\d.,]|e[+-])*(?<![.,])|(?:nan|inf)\b)")
+_NUMBER = re.compile(
+    r"\b0x[0-9a-f]+"
+    r"|\b(?:s|u|zu?f)\d+\b"  # PyTorch's symbols
+    r"|(?<![A-Za-z\d])-?(?:\d+(?:x\d+)+|\d(?:[\d.,]|e[+-])*(?<![.,])|(?:nan|inf)\b)"
+)
 
 
 def mask_numbers(text: str, mask: str = "N") -> str:

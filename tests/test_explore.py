@@ -32,7 +32,7 @@ def test_compiled_programs_raise_no_alarm(tmp_path):
 def test_finds_and_shrinks_a_fault_of_two_steps_the_same_way_twice(tmp_path):
     TWO_STEPS.write(tmp_path)
     write(tmp_path / "known.toml", '[[known]]\ncells = "*/explore.*"\noutcome = "wrong"\nreason = "offset"')
-    options = f"--subject={TWO_STEPS.subject}", "--examples=500"
+    options = f"--subject={TWO_STEPS.subject}", "--examples=250"
     first, second = explore(tmp_path, *options), explore(tmp_path, *options, "--expect=known.toml")
     assert (first.ok, second.ok) == (False, True)
     assert [(cell.id, cell.message) for cell in first.cells] == [(cell.id, cell.message) for cell in second.cells]

@@ -9,6 +9,19 @@ from torchconform.plan.catalog import BUILT_IN_FOLDER, case_files, topic_of
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
 
+# Other cells of some faults, for the tests that name them.
+OTHER_CASES = {
+    "codes_wrap_around": ["write.copy_from_dense", "threads.copy"],
+    "fixes_the_batch_size": ["linear.input-rank_4", "linear.input-vector"],
+    "uses_the_default_dtype": ["context.autocast"],
+    "reads_values_when_traced": ["module.meta_initialisation"],
+}
+
+
+def other_cells(name):
+    return [f"{BY_NAME[name].subject}/{case}/float32/cpu/eager" for case in OTHER_CASES[name]]
+
+
 def sound_cell(fault):
     return fault.cell.replace(fault.subject, f"{fault.base}:make")
 
@@ -19,7 +32,8 @@ def judge(tmp_path_factory):
     for fault in FAULTS:
         fault.write(folder)
         (folder / f"{fault.base}.py").write_text(fault.sound_source)
-    with judging(folder, cell=[cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]) as judged:
+    cells = [cell for fault in FAULTS for cell in (fault.cell, sound_cell(fault))]
+    with judging(folder, cell=cells + [cell for name in OTHER_CASES for cell in other_cells(name)]) as judged:
         yield judged
 
 
@@ -51,6 +65,21 @@ def test_names_the_first_stage(judge, name, outcome, stage):
     assert (result.outcome, result.stage) == (outcome, stage)
 
 
+@pytest.mark.parametrize("name", ["codes_wrap_around", "fixes_the_batch_size"])
+def test_one_fault_has_one_cause(judge, name):
+    first, second = map(judge, other_cells(name))
+    assert first.failed
+    assert first.cause == second.cause
+
+
+def test_a_weight_on_the_meta_device_need_not_be_readable(judge):
+    assert judge(*other_cells("reads_values_when_traced")).outcome == "pass"
+
+
+def test_no_tolerance_is_offered_for_a_wrong_gradient_alone(judge):
+    assert "tolerance" not in judge(BY_NAME["gradient_without_scale"].cell).message
+
+
 def test_records_a_break_with_its_line(judge):
     result = judge(BY_NAME["graph_break"].cell)
     assert all("dependent" in event.reason and not event.in_control for event in result.graph_breaks)
@@ -80,6 +109,7 @@ def test_records_recompiles_beside_the_plain_count(judge):
         ("collectives_are_lost", "relative error"),
         ("copy_stays_packed_with_a_gradient", "tangent"),
         ("alpha_is_ignored", "not close"),
+        ("view_copies_when_it_cannot", "should have raised"),
         ("diagonal_is_a_copy", "not close"),
         ("backward_is_doubled", "not close"),
         ("cache_key_has_an_id", "misses the warm compile cache"),
@@ -100,6 +130,16 @@ def test_repro_fails_with_the_fault_and_passes_without(judge, tmp_path, name, sa
     assert sound.returncode == 0, sound.stderr
 
 
+def test_a_repro_calls_the_function_of_the_case_that_raised(judge):
+    assert judge.script(judge(*other_cells("uses_the_default_dtype"))).splitlines()[-1].startswith("forward(")
+
+
+def test_a_repro_of_one_call_is_short(judge):
+    lines = judge.script(judge(BY_NAME["keyword_bias"].cell)).splitlines()
+    assert len(lines) <= 12
+    assert "expected = F.linear(x, weight.dequantize(), bias=bias)" in lines
+
+
 def test_the_repro_of_a_value_that_reads_back_as_a_subclass_fails(tmp_path):
     source = """
         import torch
@@ -113,7 +153,8 @@ def test_the_repro_of_a_value_that_reads_back_as_a_subclass_fails(tmp_path):
     """
     write(tmp_path / "tagged.py", source)
     with judging(tmp_path, cell=[cell := "tagged:make/view.flatten/float32/cpu/eager"]) as judged:
-        assert "reading the value back gave a Tagged" in (result := judged(cell)).message
+        result = judged(cell)
+        assert "reading the value back gave a Tagged" in result.message
         write(tmp_path / "repro.py", judged.script(result))
     assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr
     write(tmp_path / "tagged.py", source.replace("self.dim() == 2", "True"))

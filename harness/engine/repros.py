@@ -1,5 +1,7 @@
 """Choosing a cell's repro by running its scripts."""
 
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from torchconform.engine.launcher import IMPORT_SECONDS, Launcher
@@ -23,7 +25,8 @@ def shortest_that_fails(launcher: Launcher, request: ReproRequest) -> Repro:
             continue
         # An assertion that fails for plain tensors too has lost something that the case needs.
         is_the_subjects = result.outcome == "wrong" and result.subject != "dense"
-        if not (is_the_subjects and _shows(problem, _ending(launcher, request, on_plain_tensors))):
+        any_way = replace(problem, sketch=None)
+        if not (is_the_subjects and _shows(any_way, _ending(launcher, request, on_plain_tensors))):
             return Repro(script, fails=True)
     return Repro(candidates[-1][0], fails=False)
 
@@ -49,6 +52,11 @@ def _shows(problem: Problem, ending: str) -> bool:
     if problem.check in ("refusal", "damaged inputs") or "cannot be read back" in problem.message:
         return "NotImplementedError" in ending or "TypeError" in ending
     if problem.check.startswith("raised"):
-        return problem.check.removeprefix("raised ") in ending
+        # Its first words too: a script that has lost something may raise another exception of that type.
+        name = problem.check.removeprefix("raised ")
+        words = re.findall(r"\b[a-z]{2,}\b", problem.message.partition(f"{name}: ")[2].partition("\n")[0])[:4]
+        return any(all(word in said for word in words) for said in ending.split(name)[1:])
     last_lines = ending.rpartition("Traceback (most recent call last)")[2]
+    if problem.sketch and "The values for attribute" in last_lines:
+        return False  # It is the values that should differ, and not a dtype or a shape.
     return "\nAssertionError" in last_lines or "\nWrongValues" in last_lines

@@ -57,11 +57,13 @@ class Cutter(ast.NodeTransformer):
         path = problem.path if problem else ()
         self._lines = [line for file, line in path if file == module.__file__]
 
-    def straighten(self, body: list[ast.stmt], is_repeated: bool = False) -> list[ast.stmt]:
+    def straighten(self, body: list[ast.stmt]) -> list[ast.stmt]:
         """The statements up to the one that failed. If that calls a helper, the helper's take its place."""
         kept: list[ast.stmt] = []
+        # An earlier statement that holds a failed line only defines a function, which the last one calls.
+        failed = list(filter(self._has_failed, body))[-1:]
         for statement in body:
-            if not self._has_failed(statement) or is_repeated:
+            if statement not in failed:
                 kept += _as_list(self.visit(statement))
             elif isinstance(statement, ast.With):
                 statement.body = self.straighten(statement.body)
@@ -159,8 +161,11 @@ class Cutter(ast.NodeTransformer):
             if name != ast.unparse(each)
         ]
         run, listed = f"cell.run({', '.join([source(function), *names])})", f"[{', '.join(names)}]"
+        weighted = "(out * cell.dense(*out.shape, dtype=out.dtype)).sum()"
+        if self._style.aspect == GRADIENT and self._style.bare and (self._differs_in == "values" or not self._compares):
+            seen = [f"seen.append([cell.read(t.grad) for t in {listed} if t.requires_grad])"] * self._style.twice
+            return statements("\n".join([*lines, f"out = {run}", f"{weighted}.backward()", *seen]))
         if self._style.aspect == GRADIENT:
-            weighted = "(out * cell.dense(*out.shape, dtype=out.dtype)).sum()"
             lines.append(f"sum({weighted} for out in tree_leaves({run}) if out.requires_grad).backward()")
             value = f"[t.grad for t in {listed} if getattr(t, 'requires_grad', False)]"
         elif self._style.aspect == INPUTS:
@@ -187,7 +192,7 @@ class Cutter(ast.NodeTransformer):
     def _projected(self, value: str, is_dense: bool = False) -> str:
         """The part of the value that was found to differ."""
         if self._differs_in == "values":
-            if is_dense:
+            if is_dense or (self._style.bare and self._problem and self._problem.form == "plain"):
                 return value
             return f"cell.read({value})" if self._is_one_tensor else f"tree_map_only(torch.Tensor, cell.read, {value})"
         attribute = self._differs_in if self._differs_in in _METADATA else "shape"
@@ -231,7 +236,7 @@ class Cutter(ast.NodeTransformer):
             and self._style.aspect == RESULT
             and self._differs_in != "other"
             and self._problem is not None
-            and not self._problem.is_of_a_nest
+            and self._problem.form not in (("nest",) if self._style.bare else ("nest", "unknown"))
         )
 
     def _has_failed(self, node: ast.stmt) -> bool:

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from torchconform.repro.syntax import Tidy, expression, names_bound, names_read
@@ -28,13 +28,13 @@ def definition_of(function: Any) -> Any:
         named = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == function.__name__]
         return copy.deepcopy(next(node for node in named if node.lineno >= code.co_firstlineno))
     on_its_line = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
-    return copy.deepcopy(next((node for node in on_its_line if _is_source_of(node, function)), on_its_line[0]))
+    return copy.deepcopy(max(on_its_line, key=lambda node: (_holds(node.body, code), node.col_offset)))
 
 
-def _is_source_of(node: ast.Lambda, function: Any) -> bool:
-    """Tells apart the lambdas on one line."""
-    ours, theirs = eval(ast.unparse(node), dict(function.__globals__)).__code__, function.__code__
-    return all(getattr(ours, name) == getattr(theirs, name) for name in ("co_names", "co_consts", "co_varnames"))
+def _holds(body: Any, code: CodeType) -> bool:
+    """Whether one of the code's instructions comes from this part of the source."""
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    return any(start <= (line, column) < end for line, _, column, _ in code.co_positions() if line and column)
 
 
 class Quotes:

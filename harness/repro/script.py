@@ -18,16 +18,18 @@ from torchconform.reports.text import one_line
 from torchconform.repro.cutting import RESERVED, Cutter
 from torchconform.repro.plain_torch import PlainTorch
 from torchconform.repro.quoting import Quotes, definition_of
+from torchconform.repro.reading import with_reads_in_place
 from torchconform.repro.style import Style, styles
 from torchconform.repro.syntax import Tidy, as_text, names_bound, names_read, statements, substituted, without_names
 from torchconform.repro.vocabulary import vocabulary
+from torchconform.subjects import dequantize
 from torchconform.trial import exporting, joining
 from torchconform.trial.case_files import load_module
 from torchconform.trial.first_build import as_judged
 from torchconform.trial.loading import load_subject
 
 # To refuse a write is as good a fix as to make it, so a script that writes allows for that.
-_WRITES = re.compile(r"\.(?!requires_grad_|uniform_)\w+[a-z]_\(|\bout=|\.data \+= ")
+_WRITES = re.compile(r"\.(?!requires_grad_|uniform_)\w*[a-z]_\(|\bout=|\.data \+= |\.record_stream\(")
 _NO_SUCH_BREAK = """
 reasons = torch._dynamo.utils.counters["graph_break"] + torch._dynamo.utils.counters["unimplemented"]
 assert not any({reason!r} in reason for reason in reasons), "Dynamo breaks the graph"
@@ -65,7 +67,7 @@ def _for_its_sample(request: ReproRequest, folder: Path) -> ReproRequest:
         if ", after the call" in message
         else ""
     )
-    problem = replace(request.problem, path=((str(path), len(source.splitlines())),), is_of_a_nest=True)
+    problem = replace(request.problem, path=((str(path), len(source.splitlines())),), form="unknown")
     return replace(
         request, case=case, problem=replace(problem, check=f"{problem.check} of {aspect}" if aspect else problem.check)
     )
@@ -98,13 +100,23 @@ class _Script:
     def text(self) -> str:
         module = load_module(self._request.case.path)
         body = self._body(module)
+        body = self._with_reads(body)
         self._quotes.add_needs(body)
         if self._style.twice:
-            body = self._run_twice(body, module)
+            body = self._with_reads(self._run_twice(body, module))
         body = statements(self._surrounded(as_text(body)))
         self._quotes.add_needs(body)
         blocks = [_merged(self._quotes.imports), *(as_text([node]) for node in self._quotes.definitions), as_text(body)]
         return self._header() + "\n\n".join(blocks) + "\n"
+
+    def _with_reads(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        request = self._request
+        has_the_method = self._subject.read is dequantize and not request.facts.holds_its_values
+        # Plain tensors too, so that their script fails where a read would have to be a copy.
+        has_the_method |= request.result.subject == "dense"
+        if self._style.bare and has_the_method and request.result.dtype == "float32":
+            return with_reads_in_place(body, bool(_WRITES.search(as_text(body))))
+        return body
 
     def _cutter(self, module: ModuleType) -> Cutter:
         loosest = 8 * (max(ROUNDING.values()) + self._subject.tolerance)
@@ -155,12 +167,8 @@ class _Script:
             body = "for seed in range(2):\n" + textwrap.indent(
                 body.replace("manual_seed(0)", "manual_seed(seed)"), "    "
             )
-        if (
-            result.outcome == "wrong"
-            and result.stage == "eager"
-            and result.check != "damaged inputs"
-            and _WRITES.search(body)
-        ):
+        may_refuse = _WRITES.search(body) or ("refused" in result.rule and not settings.own_twin)
+        if may_refuse and result.outcome == "wrong" and result.stage == "eager" and result.check != "damaged inputs":
             body = "with contextlib.suppress(NotImplementedError):\n" + textwrap.indent(body, "    ")
         if self._forbids_breaks:
             body = "with torch._dynamo.error_on_graph_break(True):\n" + textwrap.indent(body, "    ")
@@ -169,7 +177,7 @@ class _Script:
         if self._counts:
             limit = f"assert counter.frame_count <= {self._request.budget}, f'{{counter.frame_count}} graphs'"
             body = f"counter = CompileCounterWithBackend({self._backend})\n{body}\n{limit}"
-        if self._subject.join:
+        if self._subject.join and not self._style.bare:
             body = "with Joining(join, type(make(torch.ones(128, 128)))):\n" + textwrap.indent(body, "    ")
         opening = [
             *[f"torch.set_num_threads({settings.threads})"] * (settings.threads > 1),

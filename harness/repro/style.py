@@ -17,6 +17,8 @@ class Style:
     twice: bool = False
     # Helpers are replaced by a line that does the same for most subclasses.
     short: bool = True
+    # Shorter still: values are read in place, a result is taken for one tensor, and no plain operand is joined.
+    bare: bool = False
     # The error is bounded by its norm, which shows a small one that is everywhere.
     by_norm: bool = False
 
@@ -31,7 +33,8 @@ def styles(problem: Problem | None) -> Iterator[Style]:
     # An exception or a graph break may come from the backward pass.
     for aspect in aspects if compares else (RESULT, GRADIENT):
         for twice in (False, True) if compares and aspect == RESULT else (compares,):
-            yield (style := Style(aspect, twice))
+            style = Style(aspect, twice)
+            yield from (replace(style, bare=True), style)
             yield replace(style, short=False)
             if problem.sketch:
                 yield replace(style, short=False, by_norm=True)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchconform.checks import rounding
+from torchconform.checks import is_plain, rounding
 from torchconform.layers import linear_layers
 from torchconform.plan.catalog import covers
 from torchconform.subjects import Subject
@@ -118,7 +118,8 @@ class Cell:
             tensor = building.build(self.subject, source, self.owners)
             self.got_subject = True
             if self.is_twin:
-                values = building.read(self.subject, tensor)
+                # No user reads a weight that has no values yet, so a subject need not allow it.
+                values = original.clone() if source.is_meta else building.read(self.subject, tensor)
                 building.assert_informative(values, original)
                 self.built.append(Built(original, tensor, values))
                 # A rule may be about what building does to a tensor of the case's.
@@ -126,7 +127,8 @@ class Cell:
                 self.watch.add(stand_in := values.clone())
                 return stand_in
             # A builder may round at random. The case then gets the very tensor that the twin was read from.
-            return tensor if not earlier or building.is_same(self.read(tensor), earlier.values) else earlier.tensor
+            is_alike = not earlier or source.is_meta or building.is_same(self.read(tensor), earlier.values)
+            return earlier.tensor if earlier and not is_alike else tensor
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a plain tensor or of the subject, as a fresh plain tensor."""
@@ -211,7 +213,7 @@ class Cell:
         if self._twin and step < len(self._twin.seen):
             tolerances = rounding(self.dtype, through), self.subject.tolerance, depth, exact
             if found := difference(parts, self._twin.seen[step], what, *tolerances):
-                self.differences.append(_as_problem(found, step, not isinstance(value, torch.Tensor)))
+                self.differences.append(_as_problem(found, step, value))
         return parts
 
     def _versions(self) -> list[int]:
@@ -230,7 +232,7 @@ class Cell:
         return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)
 
 
-def _as_problem(found: Difference, step: int, is_of_a_nest: bool) -> Problem:
+def _as_problem(found: Difference, step: int, value: Any) -> Problem:
     check, message, wrong = found
     return Problem(
         "wrong",
@@ -241,5 +243,5 @@ def _as_problem(found: Difference, step: int, is_of_a_nest: bool) -> Problem:
         sketch=None if wrong is None else sketch(wrong),
         explained_by=0 if wrong is None else wrong.explained_by,
         path=path_through_cases(reversed(list(traceback.walk_stack(sys._getframe())))),
-        is_of_a_nest=is_of_a_nest,
+        form="plain" if is_plain(value) else "tensor" if isinstance(value, torch.Tensor) else "nest",
     )

@@ -111,9 +111,10 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
             return Problem("not_run", DOES_NOT_APPLY, f"the rule does not apply: {said}", line=line)
         if isinstance(root, AssertionError) or _is_pytests(root, "Failed"):
             said = said or f"{_source_line(last)} failed"
-            values = sketch(root) if isinstance(root, WrongValues) else None
-            broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist, sketch=values)
-            return replace(broken, explained_by=root.explained_by if isinstance(root, WrongValues) else 0)
+            broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist)
+            if isinstance(root, WrongValues):
+                return replace(broken, sketch=sketch(root), explained_by=root.explained_by, cause=root.cause)
+            return broken
     if may_be_refusal and looks_like_refusal(root, owners):
         refusal = Problem("unsupported", "refusal", message, line=line, origin=origin, traceback=text)
         return replace(refusal, cause=without_details(message), refused_op=refused_op(root, owners))

@@ -44,6 +44,9 @@ def tolerance_advice(problems: list[Problem], culprit: Culprit | None) -> str:
         return ""
     if not problems or not all(0 < problem.explained_by <= _LARGEST_LIKELY_TOLERANCE for problem in problems):
         return ""
+    # Rounding an input would show in the result too.
+    if all(problem.check.endswith("the gradient") for problem in problems):
+        return ""
     enough = 2 * max(problem.explained_by for problem in problems)
     return (
         "A tolerance would explain this. If the subclass also rounds its inputs on purpose, "

@@ -4,7 +4,7 @@ import enum
 import re
 import textwrap
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchconform.reports.format.results import CompilerEvent, Outcome
 from torchconform.reports.text import mask_numbers
@@ -146,8 +146,8 @@ class Problem:
     is_deliberate: bool = False
     # The lines of cases and of their helpers that led to it, the outermost first.
     path: tuple[tuple[str, int], ...] = ()
-    # What was compared with the twin's was not just one tensor.
-    is_of_a_nest: bool = False
+    # What was compared with the twin's: one tensor, one that was plain, a nest of values, or any of these.
+    form: Literal["tensor", "plain", "nest", "unknown"] = "tensor"
 
     def is_like(self, other: Problem) -> bool:
         """Whether the same check failed at the same place."""
