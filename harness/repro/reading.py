@@ -3,19 +3,20 @@
 import ast
 from typing import Any
 
-from torchconform.repro.syntax import expression, names_read, source
+from torchconform.repro.syntax import as_text, expression, names_read, source
 
 
 def with_reads_in_place(body: list[ast.stmt], writes: bool) -> list[ast.stmt]:
     """For a subject in float32 that has `dequantize()`. A plain tensor has that too, and gives its own values."""
-    plain = _plain_names(body)
+    plain, has_backward = _plain_names(body), "backward(" in as_text(body)
 
     class InPlace(ast.NodeTransformer):
         def visit_Call(self, node: ast.Call) -> Any:
             match self.generic_visit(node):
                 case ast.Call(ast.Name("read"), [ast.Name(name)]) if name in plain:
                     return expression(f"{name}.clone()" if writes else name)
-                case ast.Call(ast.Name("read"), [tensor]):
+                # On a plain leaf that requires grad, dequantize() would stop it from being a leaf.
+                case ast.Call(ast.Name("read"), [tensor]) if not (has_backward and isinstance(tensor, ast.Name)):
                     return expression(f"{source(tensor)}.dequantize()")
             return node
 
