@@ -237,6 +237,8 @@ class Worker:
 
     def run_script(self, path: Path) -> str:
         """The traceback that it ends with, if any."""
+        # This rebuilds a pool of threads that the fork has lost. Autograd's threads would race to do so, and may abort.
+        torch.set_num_threads(1)
         try:
             runpy.run_path(str(path), run_name="__main__")
         except BaseException as error:
