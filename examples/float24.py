@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 aten = torch.ops.aten
 # These give the subclass again. Any other op that is no view gives a plain tensor.
 COPIES = (aten.clone, aten._to_copy, aten._pin_memory, aten.empty_like, aten.new_empty, aten.new_zeros)
+# These are views too, though their schemas don't say so.
+UNMARKED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 SOURCE = Path(__file__).read_bytes()
 
 
@@ -104,14 +106,14 @@ torch.serialization.add_safe_globals([rebuild])
 
 def dispatch(op, args, kwargs):
     first = args[0]
-    if torch.Tag.inplace_view in op.tags or op is aten.view.dtype:
+    if torch.Tag.inplace_view in op.tags or op in (aten.view.dtype, aten.view_as_complex.default):
         raise NotImplementedError(f"Float24 does not support {op}")
     if isinstance(first, Float24):
 
         def on_inner(**options):
             return [op(inner, *args[1:], **options) for inner in (first.high, first.low)]
 
-        if op.is_view:
+        if op.is_view or op.overloadpacket in UNMARKED_VIEWS:
             # A view is an inference tensor only if its base is one, whatever the current mode.
             other_mode = first.is_inference() != torch.is_inference_mode_enabled()
             with torch.inference_mode(first.is_inference()) if other_mode else contextlib.nullcontext():
@@ -120,7 +122,9 @@ def dispatch(op, args, kwargs):
         # A compiled backward expects a gradient of the result's own type, and ours are plain.
         needs_gradient = first.requires_grad and torch.is_grad_enabled()
         dtype = kwargs.get("dtype") or first.dtype
-        if op.overloadpacket in COPIES and dtype.is_floating_point and not needs_gradient:
+        # Composite ops ask for an empty tensor in order to resize it, which only a plain one allows.
+        will_grow = op is aten.new_empty.default and list(args[1]) == [0]
+        if op.overloadpacket in COPIES and dtype.is_floating_point and not (needs_gradient or will_grow):
             options = {name: value for name, value in kwargs.items() if name != "dtype"}
             if options.get("device") == first.device:
                 del options["device"]  # Inductor turns a move to the same device into no copy at all.

@@ -1,6 +1,7 @@
 """The sweep of PyTorch's OpInfo database. Faults that it must catch are among the planted ones."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from driving import judging, torchconform, write
@@ -20,6 +21,12 @@ def backend(graph, inputs):
 
 def cells(subject, *ops, mode="eager"):
     return [f"{subject}/opinfo.op-{op}/float32/cpu/{mode}" for op in ops]
+
+
+def test_the_guides_example_is_right_or_refuses(tmp_path):
+    options = ["--subject=float24:make", "--case=opinfo", "--device=cpu", f"--report={tmp_path}"]
+    done = torchconform("run", *options, cwd=Path(__file__).parents[1] / "examples")
+    assert done.returncode == 0, done.stdout
 
 
 def test_the_reference_is_right_or_refuses(tmp_path):
