@@ -133,7 +133,7 @@ check_subclass(make, cases="linear.keyword_bias", **filters)
     done = python(write(script, script.read_text() + check), cwd=tmp_path)
     assert done.stdout == "['pass', 'pass', 'pass'] <iframe\n", done.stderr
     assert "AssertionError: __main__:make does not conform" in done.stderr
-    assert "F.linear ignores its argument bias" in done.stderr
+    assert "F.linear ignores its argument bias, at planted_keyword_bias.py:" in done.stderr
     assert "torchconform repro" not in done.stderr
     assert not (tmp_path / "conformance-report").exists()
 

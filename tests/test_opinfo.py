@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from driving import judging, torchconform, write
+from planted.faults import ON_DENSE, float24
 
 from torchconform.reports.storage import load_results
 
@@ -71,6 +72,15 @@ def test_a_subject_that_takes_no_sample_of_an_op_does_not_pass_it(tmp_path):
     write(tmp_path / "mine.py", f"{imports}\nit = Subject(to_nf4, shapes=lambda shape: shape == (256, 128))")
     with judging(tmp_path, cell=(ids := cells("mine:it", "cos"))) as judged:
         assert (judged(ids[0]).outcome, "takes none of its samples" in judged(ids[0]).message) == ("not_run", True)
+
+
+def test_the_sample_that_crashes_has_a_repro(tmp_path):
+    crash = "    if op is aten.cos_.default:\n        __import__('os').abort()\n"
+    (fault := float24("aborts", "", ON_DENSE, crash + ON_DENSE)).write(tmp_path)
+    with judging(tmp_path, cell=(ids := cells(fault.subject, "cos"))) as judged:
+        result = judged(ids[0])
+        repro = judged.engine.repro(judged.cases[ids[0]][1], result)
+    assert (result.outcome, repro.fails, "t0.cos_()" in repro.script) == ("crash", True, True)
 
 
 def test_plain_tensors_do_not_excuse_a_backend(tmp_path):

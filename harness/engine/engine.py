@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import json
 import os
 import shutil
 import sys
@@ -31,7 +32,7 @@ from torchconform.subjects import DEVICES
 from torchconform.verdict.compiling import COMPILER_CHECKS, graph_budget
 from torchconform.verdict.judge import Verdict, judge
 from torchconform.verdict.promises import held_to
-from torchconform.verdict.records import Missing, Purpose, Trial, TrialKey, Trials
+from torchconform.verdict.records import Missing, Purpose, Sample, Trial, TrialKey, Trials
 
 
 def _to_stderr(text: str) -> None:
@@ -135,6 +136,9 @@ class Engine:
             return Repro(torch_script, fails=True)
         if problem and problem.check == "graph break":
             problem = replace(problem, sample=self._trial(cell, case, TrialKey(cell.mode), None).events.sample)
+        if problem and problem.outcome in ("crash", "timeout") and case.settings.own_twin:
+            self.run_trial(cell, case, TrialKey(cell.mode), alone=True, sample_file=(noted := self.new_path()))
+            problem = replace(problem, sample=Sample(*json.loads(noted.read_text())) if noted.exists() else None)
         if case.settings.own_twin and not (problem and problem.sample):
             raise UsageError(f"no single sample of {cell} fails or is refused, so there is no call to show")
         if problem and problem.check in COMPILER_CHECKS and cell.mode != "eager":

@@ -37,6 +37,8 @@ class TrialRequest:
     is_layer: bool = False
     # Where the trials of a batch share the code that Inductor generates. None for one that runs alone.
     generated_code: Path | None = None
+    # Where a case that makes many calls notes the one that it is making, as a `Sample` in JSON.
+    sample_file: Path | None = None
     # Called in the worker just before the trial.
     before: Callable[[], object] | None = None
 

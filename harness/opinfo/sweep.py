@@ -23,6 +23,8 @@ def sweep(cell: Cell, op: Op) -> None:
         # An operator would only hide the same refusal in a TypeError.
         if comparison.call.expression.startswith("operator.") and "refused" in first:
             continue
+        if cell.sample_file:
+            cell.sample_file.write_text(json.dumps(_sample(cell, op, comparison, after_a_write=False)))
         outcome, error = _outcome(cell, comparison)
         first.setdefault(outcome, (comparison, error))
         if cell.events.graph_breaks and not cell.events.sample:

@@ -37,6 +37,8 @@ class Setting(NamedTuple):
     promise: tuple[str, ...] = ()
     # For a case that makes many calls, the `Sample.key` of the only one to make.
     only_sample: str = ""
+    # Where such a case notes each call before it makes it, since the process may not survive the call.
+    sample_file: Path | None = None
 
 
 class Built(NamedTuple):
@@ -72,7 +74,7 @@ class Cell:
         # Set by a case that makes many calls: the one that it is about to fail on, and the first refused op.
         self.sample: Sample | None = None
         self.refused_op = ""
-        self.only_sample = setting.only_sample
+        self.only_sample, self.sample_file = setting.only_sample, setting.sample_file
         self._setting, self._twin, self._compiler = setting, twin, compiler
         self._unused = [earlier for earlier in twin.built if earlier.tensor is not None] if twin else []
         self._converted: list[torch.nn.Module] = list(twin._converted) if twin else []

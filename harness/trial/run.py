@@ -40,6 +40,7 @@ class Attempt:
     rounds: int = ROUNDS
     promise: tuple[str, ...] = ()
     only_sample: str = ""
+    sample_file: Path | None = None
     # Every subject that the twin has read, in all rounds.
     built: list[Built] = field(default_factory=list)
 
@@ -79,6 +80,7 @@ class Attempt:
             trial.events,
             self.promise,
             self.only_sample,
+            self.sample_file,
         )
         cell = twin = Cell(setting)
         try:

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import marshal
 import pickle
 import sys
 from annotationlib import Format, ForwardRef, get_annotations
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -31,6 +32,9 @@ class _Pickler(cloudpickle.Pickler):
             return _op, (value.name,)
         if value is torch.ops:
             return _op, ("",)
+        if type(value) is CodeType:
+            # cloudpickle would drop the name of its file, which a finding shows.
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is ForwardRef:
             # One in a dataclass's field holds the whole scope that it was written in.
             return ForwardRef, (value.__forward_arg__,)

@@ -210,6 +210,7 @@ class Worker:
             rounds,
             request.promise,
             sample,
+            request.sample_file,
         )
 
     def _run(self, request: TrialRequest) -> Trial:
