@@ -13,15 +13,17 @@ from torchconform.reports.format.results import CellId, CellResult
 from torchconform.reports.text import one_line, plural
 
 # About how long a cell takes in each mode, in eager cells. Inductor's come last, so a count of cells would mislead.
-_COSTS = {"eager": 1, "dynamo": 4, "aot_eager": 7, "export": 10, "aoti": 150}
-_COST_OF_INDUCTOR, _COST_OF_RANKS = 20, 6
+_COSTS = {"eager": 1, "dynamo": 2, "aot_eager": 3, "export": 4, "aoti": 50}
+_COST_OF_INDUCTOR = 6
+# A case with ranks trains a model. A subject with ranks makes each case slower.
+_COST_OF_A_MODEL, _SLOWDOWN_OF_RANKS = 16, 6
 # Where there is no terminal, as in CI, a line is printed this often.
 _SECONDS_BETWEEN_LINES = 15
 
 
 def _cost(cell: CellId, case: Case, offer: Offer) -> int:
-    ranks = max(case.settings.ranks, offer.subjects[cell.subject].ranks)
-    return _COSTS.get(cell.mode, _COST_OF_INDUCTOR) * (_COST_OF_RANKS if ranks > 1 else 1)
+    slowdown = _SLOWDOWN_OF_RANKS if offer.subjects[cell.subject].ranks > 1 else 1
+    return _COSTS.get(cell.mode, _COST_OF_INDUCTOR) * slowdown + _COST_OF_A_MODEL * (case.settings.ranks > 1)
 
 
 class RunProgress:
