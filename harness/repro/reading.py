@@ -25,7 +25,7 @@ def with_reads_in_place(body: list[ast.stmt], writes: bool) -> list[ast.stmt]:
 
 def _plain_names(body: list[ast.stmt]) -> set[str]:
     """Those that are only ever given what torch alone makes."""
-    plain, others = set(), set()
+    plain, others = set[str](), set[str]()
     for node in (part for statement in body for part in ast.walk(statement)):
         match node:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
