@@ -95,7 +95,8 @@ def _assess(problem: Problem, cell: CellId, case: Case, trials: Trials) -> tuple
         return problem, "eager"
     stage, at_that_stage = _first_stage(problem, mode, case, trials)
     if problem.outcome == "unsupported":
-        message = f"it works in eager mode, and is refused under compile: {problem.message}"
+        in_eager = "fails sooner" if _problems("eager", case, trials) else "works"
+        message = f"it {in_eager} in eager mode, and is refused under compile: {problem.message}"
         cause = f"Compiled code needs {problem.refused_op or 'an op'}, which the subclass refuses"
         return replace(problem, outcome="error", message=message, cause=cause), stage
     # A sweep of plain tensors is there to test the backend, so the same tensors cannot excuse that.
