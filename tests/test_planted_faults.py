@@ -140,13 +140,17 @@ def test_a_repro_of_one_call_is_short(judge):
     assert "expected = F.linear(x, weight.dequantize(), bias=bias)" in lines
 
 
-def test_the_repro_of_a_value_that_reads_back_as_a_subclass_fails(tmp_path):
-    source = """
+@pytest.mark.parametrize(
+    ("read", "says"),
+    [("self", "reading the value back gave a Tagged"), ("self.as_subclass(torch.Tensor)[1:]", "shape [16383], not")],
+)
+def test_the_repro_of_a_value_that_reads_back_wrongly_fails(tmp_path, read, says):
+    source = f"""
         import torch
 
         class Tagged(torch.Tensor):
             def dequantize(self):
-                return self.as_subclass(torch.Tensor) if self.dim() == 2 else self
+                return self.as_subclass(torch.Tensor) if self.dim() == 2 else {read}
 
         def make(dense):
             return dense.detach().clone().as_subclass(Tagged)
@@ -154,7 +158,7 @@ def test_the_repro_of_a_value_that_reads_back_as_a_subclass_fails(tmp_path):
     write(tmp_path / "tagged.py", source)
     with judging(tmp_path, cell=[cell := "tagged:make/view.flatten/float32/cpu/eager"]) as judged:
         result = judged(cell)
-        assert "reading the value back gave a Tagged" in result.message
+        assert says in result.message
         write(tmp_path / "repro.py", judged.script(result))
     assert "AssertionError" in python("-B", "repro.py", cwd=tmp_path).stderr
     write(tmp_path / "tagged.py", source.replace("self.dim() == 2", "True"))

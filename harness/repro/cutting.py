@@ -195,6 +195,9 @@ class Cutter(ast.NodeTransformer):
             if is_dense or (self._style.bare and self._problem and self._problem.form == "plain"):
                 return value
             return f"cell.read({value})" if self._is_one_tensor else f"tree_map_only(torch.Tensor, cell.read, {value})"
+        if self._differs_in == "other" and self._problem and ": shape " in self._problem.message:
+            # The wrapper's shape is right, and that of the values which it reads back as is not.
+            return f"tree_map_only(torch.Tensor, lambda t: cell.read(t).shape, {value})"
         attribute = self._differs_in if self._differs_in in _METADATA else "shape"
         return (
             f"{value}.{attribute}"
