@@ -186,6 +186,9 @@ class Cutter(ast.NodeTransformer):
         if self._problem and self._problem.message.startswith(NOT_PLAIN):
             read_back = f"tree_leaves(tree_map_only(torch.Tensor, cell.read, {value}))"
             return statements(f"assert all(type(t) is torch.Tensor for t in {read_back} if torch.is_tensor(t))")
+        if self._reads_back_in_another_shape:
+            tensors = f"tree_leaves({value}) if torch.is_tensor(t)"
+            return statements(f"assert all(cell.read(t).shape == t.shape for t in {tensors})")
         # It may be reading the value back that raises.
         return statements(value if self._style.short else f"tree_map_only(torch.Tensor, cell.read, {value})")
 
@@ -195,8 +198,7 @@ class Cutter(ast.NodeTransformer):
             if is_dense or (self._style.bare and self._problem and self._problem.form == "plain"):
                 return value
             return f"cell.read({value})" if self._is_one_tensor else f"tree_map_only(torch.Tensor, cell.read, {value})"
-        if self._differs_in == "other" and self._problem and ": shape " in self._problem.message:
-            # The wrapper's shape is right, and that of the values which it reads back as is not.
+        if self._reads_back_in_another_shape:
             return f"tree_map_only(torch.Tensor, lambda t: cell.read(t).shape, {value})"
         attribute = self._differs_in if self._differs_in in _METADATA else "shape"
         return (
@@ -231,6 +233,11 @@ class Cutter(ast.NodeTransformer):
         if self._problem is None or self._problem.sketch:
             return "values"
         return next((name for name in _METADATA if f" has {name} " in self._problem.message), "other")
+
+    @property
+    def _reads_back_in_another_shape(self) -> bool:
+        """Than its wrapper's, which is right."""
+        return self._differs_in == "other" and self._problem is not None and ": shape " in self._problem.message
 
     @property
     def _is_one_tensor(self) -> bool:
