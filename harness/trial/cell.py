@@ -128,9 +128,10 @@ class Cell:
                 self.watch.looked |= any(source is given for given in self._inputs)
                 self.watch.add(stand_in := values.clone())
                 return stand_in
+            if not earlier or source.is_meta:
+                return tensor
             # A builder may round at random. The case then gets the very tensor that the twin was read from.
-            is_alike = not earlier or source.is_meta or building.is_same(self.read(tensor), earlier.values)
-            return earlier.tensor if earlier and not is_alike else tensor
+            return tensor if building.is_same(self.read(tensor), earlier.values) else earlier.tensor
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of a plain tensor or of the subject, as a fresh plain tensor."""
