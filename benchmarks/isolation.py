@@ -22,10 +22,14 @@ COMPARISONS = {
         "--spawn",
         ["--dtype=float32", "--mode=eager", "--mode=aot_eager", "--shard=1/2"],
     ),
-    "The published subjects, eager": ("--alone", [*PUBLISHED, "--dtype=float32", "--mode=eager"]),
-    "The published subjects, some compiled cases": (
+    # All of their cells would take hours alone.
+    "A twentieth of the published subjects' eager cells": (
         "--alone",
-        [*PUBLISHED, *COMPILED, "--dtype=float32", "--mode=aot_eager"],
+        [*PUBLISHED, "--dtype=first", "--mode=eager", "--shard=1/20"],
+    ),
+    "Some of their compiled cells": (
+        "--alone",
+        [*PUBLISHED, *COMPILED, "--dtype=first", "--mode=aot_eager", "--shard=1/3"],
     ),
     # A fault's cell comes after others of the same subject, so that it really runs in a batch.
     "The planted faults": (
