@@ -14,7 +14,8 @@ concurrency:
 jobs:
   matrix:
     runs-on: ubuntu-latest
-    timeout-minutes: 180
+    # The scoreboard takes hours.
+    timeout-minutes: 360
     permissions:
       actions: read # to fetch the history
       contents: read
@@ -55,9 +56,10 @@ jobs:
           SUBJECTS: ${{ vars.PUBLISH_SCOREBOARD == 'true' && 'scoreboard' || '' }}
         run: tox -e "nightly${SUBJECTS:+-$SUBJECTS}"
 
-      - name: Drop the nights that the history page no longer shows
+      - name: Drop the oldest nights
         if: ${{ !cancelled() && hashFiles('conformance-history/*.json') != '' }}
-        run: find conformance-history -name '*.json' | sort | head -n -365 | xargs -r rm
+        # The history page shows 365, and a year of scoreboards would fill the runner's disk.
+        run: du -k conformance-history/*.json | tac | awk '(kb += $1) > 4e6 || NR > 365 { print $2 }' | xargs -r rm
 
       - name: Keep the history
         # After a failed fetch, this would put an empty history in the place of the real one.
