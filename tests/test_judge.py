@@ -155,6 +155,22 @@ def test_a_recompile_for_an_equivalent_input_is_wrong():
     assert "second, equivalent input" in judge(trial(later=1, recompiles=1)).message
 
 
+@pytest.mark.parametrize(
+    ("guard", "shown"),
+    [
+        ("fn._modules['0'].weight.scale == 1.5", "it.scale == N"),
+        (
+            "___check_type_id(w.codes), type=<class 'mylib.Codes'>",
+            "___check_type_id(it.codes), type=<class 'mylib.Codes'>",
+        ),
+        ("args[0].layout == torch.strided", "it.layout == torch.strided"),
+    ],
+)
+def test_the_cause_of_a_recompile_hides_the_cases_variables_and_nothing_else(guard, shown):
+    recompiled = replace(trial(later=1), events=Events([], [CompilerEvent(guard, "case.py:1")]))
+    assert judge(recompiled).cause.endswith(f"fails: {shown}")
+
+
 def test_each_stage_is_compared_with_the_control_at_that_stage():
     later = replace(RAISED, message="not here either", gist="not here either")
     earlier = {TrialKey("dynamo"): trial(RAISED), TrialKey("dynamo", Control.WRAPPER): trial(RAISED)}

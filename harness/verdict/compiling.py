@@ -15,7 +15,8 @@ _GUARDS = {
     "size mismatch": "a size differs, which the subclass has fixed to one value",
     "stride mismatch": "a stride differs, which the subclass has fixed to one value",
 }
-_VARIABLE = r"\b\w+(\.\w+|\[[^]]*\])*(?=\.\w+\b)"
+# What stands before an attribute, unless that is a number, a quoted class or torch itself.
+_VARIABLE = r"(?<![\w.'])(?!torch\.|\d)\w+(\.\w+|\[[^]]*\])*(?=\.\w+\b)"
 
 
 def problems_of(key: TrialKey, settings: Settings, trials: Trials) -> list[Problem]:
