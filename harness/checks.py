@@ -21,7 +21,7 @@ class WrongValues(AssertionError):
     def __init__(self, message: str, values: torch.Tensor, right: torch.Tensor, tolerance: float) -> None:
         super().__init__(message)
         self.values, self.right, self.tolerance = values, right, tolerance
-        # The least tolerance under which these values would have passed, if a `Subject` can give it.
+        # The least bound under which these values would have passed, if a `Subject`'s tolerance is a part of it.
         self.explained_by = 0.0
         # Set where the check itself knows the cause.
         self.cause = ""

@@ -130,6 +130,18 @@ def test_a_failure_that_a_tolerance_would_explain_says_which(tmp_path):
     assert all(result.failed and "tolerance" not in result.message for result in defects)
 
 
+def test_a_deep_case_suggests_no_more_tolerance_than_one_product_needs(tmp_path):
+    ROUNDS.write(tmp_path)
+    cells = [f"{ROUNDS.subject}/{case}/float32/cpu/eager" for case in ("linear.bias", "adapters.lora")]
+    with judging(tmp_path, cell=cells) as judged:
+        shallow, deep = (float(re.search(r" tolerance=([\d.]+)\)", judged(cell).message)[1]) for cell in cells)
+    assert deep <= shallow
+    imports = "import planted_rounds\nfrom torchconform import Subject"
+    write(tmp_path / "mine.py", f"{imports}\nit = Subject(planted_rounds.make, tolerance={deep})")
+    with judging(tmp_path, cell=[cell := "mine:it/adapters.lora/float32/cpu/eager"]) as judged:
+        assert judged(cell).outcome == "pass"
+
+
 def test_the_guides_example_works_for_every_use(tmp_path):
     with judging(ROOT / "examples", subject=["float24:make"], dtype=["float32"], mode=["eager", "aot_eager"]) as judged:
         essential = [name for name, (_, case) in judged.cases.items() if case.settings.essential]

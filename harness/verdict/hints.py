@@ -47,7 +47,7 @@ def tolerance_advice(problems: list[Problem], culprit: Culprit | None) -> str:
     # Rounding an input would show in the result too.
     if all(problem.check.endswith("the gradient") for problem in problems):
         return ""
-    enough = 2 * max(problem.explained_by for problem in problems)
+    enough = 2 * max(problem.explained_by / problem.depth for problem in problems)
     return (
         "A tolerance would explain this. If the subclass also rounds its inputs on purpose, "
         f"declare that: Subject(..., tolerance={enough:.1g})."

@@ -137,8 +137,10 @@ class Problem:
     raised_by_torch: bool = False
     # For a refusal, the op that the subject was asked for.
     refused_op: str = ""
-    # For wrong values that a `Subject`'s tolerance could excuse, the least that would.
+    # For wrong values that a `Subject`'s tolerance could excuse, the least bound under which they would pass.
     explained_by: float = 0
+    # What the comparison multiplies that tolerance by.
+    depth: float = 1
     sample: Sample | None = None
     # For an exception, the innermost line of the subject's own code that it passed through.
     place: str = ""
