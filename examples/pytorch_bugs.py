@@ -55,6 +55,14 @@ def scale_of_mx():
     torch.compile(lambda scale: scale.view(torch.uint8) + 1)(torch.ones(4).to(torch.float8_e8m0fnu))
 
 
+def scale_of_mx_ahead_of_time():
+    class Scale(torch.nn.Module):
+        def forward(self, scale):
+            return scale.view(torch.uint8) + 1
+
+    torch._inductor.aoti_compile_and_package(torch.export.export(Scale(), (torch.ones(4).to(torch.float8_e8m0fnu),)))
+
+
 def cast_scale_of_int8():
     x, codes = torch.rand(8, 128).bfloat16(), torch.ones(256, 128, dtype=torch.int8)
     torch.compile(lambda x, codes, scale: x @ codes.t().bfloat16() * scale.bfloat16())(x, codes, torch.rand(256))
@@ -88,6 +96,7 @@ BUGS = [
     invalid_node,
     strides_of_conv_transpose,
     scale_of_mx,
+    scale_of_mx_ahead_of_time,
     cast_scale_of_int8,
     break_in_narrow,
     break_in_index_put,

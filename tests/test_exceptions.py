@@ -1,6 +1,7 @@
 """What each way of raising is taken for. This file's code counts as the subject's."""
 
 import fractions
+import subprocess
 from unittest import SkipTest
 
 import pytest
@@ -169,6 +170,14 @@ def test_is_classified(tmp_path, name, behaviour, expected):
     if problem.check == "refusal":
         (problem,) = watch_refusal(attempt).problems
     assert (problem.outcome, problem.check) == expected, problem.message
+
+
+def test_a_failed_build_shows_the_compilers_error_and_not_its_command(tmp_path):
+    output = b"In file included from a.cpp:1:\n/cache/a.cpp:8:3: error: no such type\n/cache/a.cpp:9:1: error: later\n"
+    failed = subject(on_mul=raising(subprocess.CalledProcessError(1, ["g++", "/cache/a.cpp"], output)))
+    (case,) = cases_in(write(tmp_path / "table.py", CASES), "test_call")
+    (problem,) = Attempt(case, failed, "float32", "cpu", tmp_path).run().problems
+    assert problem.message == "CalledProcessError: the C++ compiler says: no such type"
 
 
 @pytest.mark.parametrize("name", ["call", "operator", "trains"])

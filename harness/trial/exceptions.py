@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from subprocess import CalledProcessError
 from types import FrameType, TracebackType
 from typing import Any
 from unittest import SkipTest
@@ -22,7 +23,7 @@ from torchconform.reports.text import short_location
 from torchconform.trial.case_files import MODULE_PREFIX
 from torchconform.trial.compare import sketch
 from torchconform.trial.owners import Owner, Owners, tensor_subclasses
-from torchconform.verdict.records import BREAKPOINT, Problem, without_details
+from torchconform.verdict.records import BREAKPOINT, COMPILER_SAYS, Problem, without_details
 
 # What PyTorch raises once every handler has returned NotImplemented.
 UNANSWERED = re.compile("Multiple dispatch failed|no implementation found for")
@@ -87,10 +88,7 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
     entries = _entries(root) or _entries(error)
     last, name = entries[-1], type(root).__name__
     owner, origin = owners(last.tb_frame), _name(last)
-    # The first line, with those that only go on with its sentence.
-    first_line = re.split(r"(?<!:)\n(?![a-z]+ [a-z])|(?<![a-z,:])\n", str(root).strip())[0]
-    first_line = " ".join(first_line.split())
-    said = re.sub(r"\x1b\[\d+m", "", first_line)[:500]
+    said = _first_sentence(root)[:500]
     message, text = f"{name}: {said}", "".join(traceback.format_exception(error))[-6000:]
     gist = _gist(said, owners)
 
@@ -153,6 +151,16 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
         place=place,
         is_deliberate=is_deliberate(root, owners),
     )
+
+
+def _first_sentence(error: BaseException) -> str:
+    # A failed build's own text is its command, which is long and says nothing of the cause.
+    output = error.output if isinstance(error, CalledProcessError) and isinstance(error.output, bytes) else b""
+    if found := re.search(rb":\d+: (?:fatal )?error: (.+)", output):
+        return f"{COMPILER_SAYS}: {found[1].decode(errors='replace')}"
+    # The first line, with those that only go on with its sentence.
+    first_line = re.split(r"(?<!:)\n(?![a-z]+ [a-z])|(?<![a-z,:])\n", str(error).strip())[0]
+    return re.sub(r"\x1b\[\d+m", "", " ".join(first_line.split()))
 
 
 def looks_like_refusal(error: BaseException, owners: Owners) -> bool:

@@ -4,10 +4,12 @@ import re
 
 from torchconform.plan.catalog import Case
 from torchconform.verdict.compiling import OPAQUE
-from torchconform.verdict.records import Culprit, Fault, Problem
+from torchconform.verdict.records import COMPILER_SAYS, Culprit, Fault, Problem
 
 # By words in the failure's message. The first that matches is used.
 _HINTS = {
+    COMPILER_SAYS: "If the traceback names a file that Inductor generated, the bug is PyTorch's. Report it there, and "
+    "until it is fixed, compute this another way.",
     "as_strided": "The compiler rebuilds a view that enters or leaves a graph with aten.as_strided. Implement that "
     "for each kind of view that the subclass has.",
     "n=copy_": "Under compile, copy_ must write straight into the inner tensors, without reading them first.",

@@ -13,6 +13,8 @@ from torchconform.reports.text import mask_numbers
 ROUNDS = 2
 # The `check` of a trial that met a breakpoint.
 BREAKPOINT = "breakpoint"
+# In the message of a build that failed, before the compiler's first error.
+COMPILER_SAYS = "the C++ compiler says"
 
 
 class Control(enum.Enum):
