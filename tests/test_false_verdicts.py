@@ -61,6 +61,22 @@ def pair(tensor):
 
 make = Subject(lambda dense: pair(pair(dense)), read=lambda pairs: pairs.a.a)
 """
+# It starts a collective, and refuses to wait for it. On one rank the result arrives during that refusal.
+REFUSES_TO_WAIT = """
+import time
+
+_dispatch = dispatch
+
+def dispatch(func, args, kwargs):
+    if func is torch.ops._c10d_functional.all_gather_into_tensor.default:
+        w = args[0]
+        time.sleep(0.2 * torch.distributed.get_rank())
+        return Affine(func(w.codes, *args[1:]), w.step, w.zero, w.dtype)
+    if func.namespace == "_c10d_functional":
+        time.sleep(0.5)
+        raise NotImplementedError("waiting")
+    return _dispatch(func, args, kwargs)
+"""
 RAGGED_CASE = """
     def test_read(cell):
         cell.assert_matches_dense(lambda w: w * 2, cell.subclass(600))
@@ -85,6 +101,7 @@ TABLE = [
     (rowwise("unreadable", "view.flatten", "        if self.dim() == 1:\n            return", "        if self.dim() == 1:\n            raise NotImplementedError\n            return"), "error", "cannot be read back"),
     (rowwise("destroys", "write.copy_from_dense", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
     (rowwise("destroys_compiled", "write.copy_from_dense dynamo", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
+    (appended(affine, "refuses_to_wait", "ddp.functional-all_gather", REFUSES_TO_WAIT), "unsupported", "waiting"),
     (rowwise("refuses_the_valid_call", "rejects.call-bias_size", APPLY, "    raise NotImplementedError"), "unsupported", "NotImplementedError"),
     (rowwise("crashes_for_the_valid_call", "rejects.call-bias_size", APPLY, "    return input.view(7)"), "error", "RuntimeError"),
     (rowwise("crashes_while_rejecting", "rejects.call-input_dtype", 'raise RuntimeError("the dtypes differ")', "raise RuntimeEror"), "error", "NameError"),

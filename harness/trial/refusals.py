@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchconform.checks import inner_tensors
+from torchconform.checks import inner_tensors, is_plain
 from torchconform.trial import building
 from torchconform.trial.exceptions import UNANSWERED
 from torchconform.trial.owners import Owner
@@ -74,6 +75,7 @@ class _Watch:
         with contextlib.suppress(Exception):
             parts = inner_tensors(tensor).values()
             if all(part.untyped_storage().nbytes() and not part.is_meta for part in parts):
+                _wait_for_collectives(parts)
                 return building.read(self._attempt.subject, tensor)
         return None
 
@@ -90,6 +92,13 @@ class _Watch:
 def _is_unwinding(frame: FrameType) -> bool:
     """To a tracer, an exception that leaves a frame looks like a return of None."""
     return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN", "YIELD", "RESUME"))
+
+
+def _wait_for_collectives(parts: Iterable[torch.Tensor]) -> None:
+    """A result that is still arriving would change during the call, through no fault of the subject's."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for part in filter(is_plain, parts):
+            torch.ops._c10d_functional.wait_tensor(part)
 
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
