@@ -77,6 +77,7 @@ def dispatch(func, args, kwargs):
         raise NotImplementedError("waiting")
     return _dispatch(func, args, kwargs)
 """
+DAMAGES_ON_RANKS = REFUSES_TO_WAIT.replace("time.sleep(0.5)", "args[0].codes.zero_()")
 RAGGED_CASE = """
     def test_read(cell):
         cell.assert_matches_dense(lambda w: w * 2, cell.subclass(600))
@@ -102,6 +103,7 @@ TABLE = [
     (rowwise("destroys", "write.copy_from_dense", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
     (rowwise("destroys_compiled", "write.copy_from_dense dynamo", REFUSE_COPY, "    target.codes.zero_()\n    raise NotImplementedError"), "wrong", "changed its inputs"),
     (appended(affine, "refuses_to_wait", "ddp.functional-all_gather", REFUSES_TO_WAIT), "unsupported", "waiting"),
+    (appended(affine, "destroys_on_ranks", "ddp.functional-all_gather", DAMAGES_ON_RANKS), "wrong", "changed its inputs"),
     (rowwise("refuses_the_valid_call", "rejects.call-bias_size", APPLY, "    raise NotImplementedError"), "unsupported", "NotImplementedError"),
     (rowwise("crashes_for_the_valid_call", "rejects.call-bias_size", APPLY, "    return input.view(7)"), "error", "RuntimeError"),
     (rowwise("crashes_while_rejecting", "rejects.call-input_dtype", 'raise RuntimeError("the dtypes differ")', "raise RuntimeEror"), "error", "NameError"),

@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import sys
-from collections.abc import Iterable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -41,6 +40,9 @@ class _Watch:
         # The tensors of the last such call, each with the values that it had before.
         self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._returned_not_implemented = self._damaged = False
+        # Looked up here, since `_read` would hide the error if a later PyTorch had no such op.
+        on_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._wait = torch.ops._c10d_functional.wait_tensor if on_ranks else lambda tensor: tensor
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self._attempt.owners(frame) is not Owner.SUBJECT:
@@ -75,7 +77,9 @@ class _Watch:
         with contextlib.suppress(Exception):
             parts = inner_tensors(tensor).values()
             if all(part.untyped_storage().nbytes() and not part.is_meta for part in parts):
-                _wait_for_collectives(parts)
+                # A collective's result that is still arriving would change through no fault of the subject's.
+                for part in filter(is_plain, parts):
+                    self._wait(part)
                 return building.read(self._attempt.subject, tensor)
         return None
 
@@ -92,13 +96,6 @@ class _Watch:
 def _is_unwinding(frame: FrameType) -> bool:
     """To a tracer, an exception that leaves a frame looks like a return of None."""
     return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN", "YIELD", "RESUME"))
-
-
-def _wait_for_collectives(parts: Iterable[torch.Tensor]) -> None:
-    """A result that is still arriving would change during the call, through no fault of the subject's."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for part in filter(is_plain, parts):
-            torch.ops._c10d_functional.wait_tensor(part)
 
 
 def _with_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
