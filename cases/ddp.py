@@ -100,11 +100,11 @@ def _check_gradients(cell: Cell, model: nn.Module, forward: Callable[..., Any]) 
         output = forward(batch := x[rank].detach().requires_grad_())
         (output * gradient[rank]).sum().backward()
         assert batch.grad is not None, "the input got no gradient"
-        assert_close(cell.read(batch.grad), 2 * of_x[rank], tolerance, "the input's gradient", computed=True)
-        assert_close(cell.read(output), expected[rank].detach(), tolerance, "the output", computed=True)
+        assert_close(cell.read(batch.grad), 2 * of_x[rank], tolerance, "the input's gradient", depth=4)
+        assert_close(cell.read(output), expected[rank].detach(), tolerance, "the output", depth=4)
         for (name, parameter), right in zip(trained.items(), mean, strict=True):
             assert parameter.grad is not None, f"{name} got no gradient"
-            assert_close(cell.read(parameter.grad), right, 2 * tolerance, "an adapter's gradient", computed=True)
+            assert_close(cell.read(parameter.grad), right, 2 * tolerance, "an adapter's gradient", depth=8)
         model.zero_grad()
 
 

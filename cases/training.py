@@ -68,7 +68,7 @@ class Training:
     def backward(self) -> None:
         x, gradient = self.cell.dense(8, 128), self.cell.dense(8, 256)
         output, expected = self.forward(x), F.linear(x, self.dense)
-        assert_close(self.cell.read(output), expected.detach(), self.tolerance, "the output", computed=True)
+        assert_close(self.cell.read(output), expected.detach(), self.tolerance, "the output", depth=2)
         for result in (output, expected):
             (result * gradient).sum().backward()
 
@@ -77,7 +77,7 @@ class Training:
         assert weight.grad is not None, "the weight got no gradient"
         assert dense.grad is not None
         gradient, before = whole_values(cell, weight.grad), dense.detach().clone()
-        assert_close(gradient, dense.grad, self.tolerance, "the gradient", computed=True)
+        assert_close(gradient, dense.grad, self.tolerance, "the gradient", depth=2)
         # AdamW's first step is the gradient's sign, which rounding can flip.
         dense.grad = gradient
         (take_step or self.optimizer.step)()
@@ -110,7 +110,7 @@ def test_accumulates_and_clips(cell: Cell) -> None:
     for _ in range(3):
         training.backward()
     norm, expected = (nn.utils.clip_grad_norm_([w], 400) for w in (training.layer.weight, training.dense))
-    assert_close(cell.read(norm), expected, training.tolerance, "the gradient's norm", computed=True)
+    assert_close(cell.read(norm), expected, training.tolerance, "the gradient's norm", depth=2)
     training.step()
 
 

@@ -23,6 +23,8 @@ class WrongValues(AssertionError):
         self.values, self.right, self.tolerance = values, right, tolerance
         # The least bound under which these values would have passed, if a `Subject`'s tolerance is a part of it.
         self.explained_by = 0.0
+        # What the comparison multiplied that tolerance by.
+        self.depth = 1.0
         # Set where the check itself knows the cause.
         self.cause = ""
 
@@ -36,12 +38,10 @@ def rounding(*dtypes: torch.dtype | None) -> float:
     return max(ROUNDING.get(dtype, 0.0) for dtype in dtypes if dtype)
 
 
-def assert_close(
-    actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str, computed: bool = False
-) -> None:
+def assert_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str, depth: float = 0) -> None:
     """Bound the error's relative norm, and each element more loosely. A tolerance of 0 asks for equality.
 
-    `computed` says that the subject's own tolerance is a part of this one.
+    `depth` is how many times the subject's own tolerance went into this one.
     """
     assert actual.shape == expected.shape, f"{what}: shape {list(actual.shape)}, not {list(expected.shape)}"
     if torch.equal(actual.cpu(), expected.cpu()):
@@ -58,7 +58,9 @@ def assert_close(
             f"{error.max():.3g}. The relative error is {error.norm() / size.norm():.2g}; {tolerance:.2g} is allowed"
         )
         wrong = WrongValues(message, actual, expected, tolerance)
-        wrong.explained_by = float(max((error / scale).max(), error.norm() / size.norm())) if computed else 0
+        if depth:
+            wrong.explained_by = float(max((error / scale).max(), error.norm() / size.norm()))
+            wrong.depth = depth
         raise wrong
 
 
@@ -205,9 +207,7 @@ def assert_is_linear(
 ) -> None:
     """The output was computed from the values that the weight has now."""
     expected = torch.nn.functional.linear(x.detach(), cell.read(weight), bias)
-    assert_close(
-        cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what, computed=True
-    )
+    assert_close(cell.read(output), expected, rounding(cell.dtype, x.dtype) + cell.subject.tolerance, what, depth=1)
 
 
 def other_dtype(cell: Cell) -> torch.dtype:

@@ -130,16 +130,20 @@ def test_a_failure_that_a_tolerance_would_explain_says_which(tmp_path):
     assert all(result.failed and "tolerance" not in result.message for result in defects)
 
 
-def test_a_deep_case_suggests_no_more_tolerance_than_one_product_needs(tmp_path):
+@pytest.mark.parametrize("deep_case", ["adapters.lora", "ddp.adapters"])
+def test_a_deep_case_suggests_no_more_tolerance_than_one_product_needs(tmp_path, deep_case):
     ROUNDS.write(tmp_path)
-    cells = [f"{ROUNDS.subject}/{case}/float32/cpu/eager" for case in ("linear.bias", "adapters.lora")]
+    cells = [f"{ROUNDS.subject}/{case}/float32/cpu/eager" for case in ("linear.bias", deep_case)]
     with judging(tmp_path, cell=cells) as judged:
         shallow, deep = (float(re.search(r" tolerance=([\d.]+)\)", judged(cell).message)[1]) for cell in cells)
     assert deep <= shallow
     imports = "import planted_rounds\nfrom torchconform import Subject"
-    write(tmp_path / "mine.py", f"{imports}\nit = Subject(planted_rounds.make, tolerance={deep})")
-    with judging(tmp_path, cell=[cell := "mine:it/adapters.lora/float32/cpu/eager"]) as judged:
-        assert judged(cell).outcome == "pass"
+    subjects = {"suggested": deep, "a_quarter": deep / 4}
+    lines = [f"{name} = Subject(planted_rounds.make, tolerance={value})" for name, value in subjects.items()]
+    write(tmp_path / "mine.py", "\n".join([imports, *lines]))
+    cells = [f"mine:{name}/{deep_case}/float32/cpu/eager" for name in subjects]
+    with judging(tmp_path, cell=cells) as judged:
+        assert [judged(cell).outcome for cell in cells] == ["pass", "wrong"]
 
 
 def test_the_guides_example_works_for_every_use(tmp_path):

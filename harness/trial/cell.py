@@ -216,7 +216,7 @@ class Cell:
         if self._twin and step < len(self._twin.seen):
             tolerances = rounding(self.dtype, through), self.subject.tolerance, depth, exact
             if found := difference(parts, self._twin.seen[step], what, *tolerances):
-                self.differences.append(_as_problem(found, step, value, depth))
+                self.differences.append(_as_problem(found, step, value))
         return parts
 
     def _versions(self) -> list[int]:
@@ -235,7 +235,7 @@ class Cell:
         return (torch.randn(shape) * std).to(self.device, dtype or self.dtype)
 
 
-def _as_problem(found: Difference, step: int, value: Any, depth: float) -> Problem:
+def _as_problem(found: Difference, step: int, value: Any) -> Problem:
     check, message, wrong = found
     return Problem(
         "wrong",
@@ -245,7 +245,7 @@ def _as_problem(found: Difference, step: int, value: Any, depth: float) -> Probl
         gist=message if wrong is None else without_details(message),
         sketch=None if wrong is None else sketch(wrong),
         explained_by=0 if wrong is None else wrong.explained_by,
-        depth=depth,
+        depth=1 if wrong is None else wrong.depth,
         path=path_through_cases(reversed(list(traceback.walk_stack(sys._getframe())))),
         form="plain" if is_plain(value) else "tensor" if isinstance(value, torch.Tensor) else "nest",
     )

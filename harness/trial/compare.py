@@ -84,9 +84,8 @@ def difference(
         if part.values is not None and twin.values is not None:
             tolerance = depth * (max(least, rounding(twin.values.dtype)) + extra)
             try:
-                assert_close(
-                    part.values, twin.values, 0.0 if exact and part.is_subclass else tolerance, what, not exact
-                )
+                bound = 0.0 if exact and part.is_subclass else tolerance
+                assert_close(part.values, twin.values, bound, what, depth=0 if exact else depth)
             except WrongValues as wrong:
                 message = str(wrong).replace(" differ,", " differ from the dense twin's,")
                 return Difference(f"values of {what}", message, wrong)

@@ -111,7 +111,9 @@ def _problem_from(error: BaseException, case_file: Path, owners: Owners, may_be_
             said = said or f"{_source_line(last)} failed"
             broken = Problem("wrong", "assertion", said, line=line, origin=origin, gist=gist)
             if isinstance(root, WrongValues):
-                return replace(broken, sketch=sketch(root), explained_by=root.explained_by, cause=root.cause)
+                return replace(
+                    broken, sketch=sketch(root), explained_by=root.explained_by, depth=root.depth, cause=root.cause
+                )
             return broken
     if may_be_refusal and looks_like_refusal(root, owners):
         refusal = Problem("unsupported", "refusal", message, line=line, origin=origin, traceback=text)
