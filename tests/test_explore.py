@@ -21,7 +21,7 @@ def test_sound_subjects_raise_no_alarm(tmp_path):
 def test_goes_past_refusals_to_a_write_that_exposes_a_clone(tmp_path):
     (fault,) = [fault for fault in FAULTS if fault.name == "clone_shares_codes"]
     fault.write(tmp_path)
-    results = explore(tmp_path, f"--subject={fault.subject}")
+    results = explore(tmp_path, f"--subject={fault.subject}", "--examples=250")
     assert "explore.clone_copy" in {cell.case for cell in results.cells if cell.outcome == "wrong"}
 
 

@@ -54,6 +54,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("scripts", ["wheel"], indirect=True)
 def test_the_example_fails_as_the_guide_says(scripts, folder):
     _, *arguments = shlex.split(block("torchconform run"))
     assert call(scripts / "torchconform", *arguments, "--dtype=float32", cwd=folder).returncode == 1

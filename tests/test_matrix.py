@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from driving import outcomes, python, torchconform, write
+from driving import judging, python, torchconform, write
 
 from torchconform.reports.format.uses import USES
 from torchconform.reports.storage import load_results
@@ -55,16 +55,23 @@ def unexplained(folder, limits, outcome, cases):
     ]
 
 
-# The other cells take minutes more. `tox -e matrix` and the nightly run those.
+def essential_cases():
+    with judging(ROOT, mode=["inductor"], dtype=["float32"], exclude=["opinfo"]) as judged:
+        return sorted({f"--case={case.name}" for _, case in judged.cases.values() if case.settings.essential})
+
+
+# The other cells take ten minutes more. The test workflow's `matrix` job runs those.
 PARTS = {
-    "eager": ["--mode=eager"],
-    "inductor": ["--mode=inductor", "--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
+    "eager": list,
+    "aot_eager": lambda: ["--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
+    "inductor": lambda: ["--dtype=float32", "--case=linear", *essential_cases()],
 }
 
 
-@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
-def test_the_reference_passes(tmp_path, part):
-    done = python("-m", "pytest", "-n", "auto", "cases/", *part, *OWN_CASES, f"--report={tmp_path}", cwd=ROOT)
+@pytest.mark.parametrize("mode", PARTS)
+def test_the_reference_passes(tmp_path, mode):
+    options = [f"--mode={mode}", *PARTS[mode](), *OWN_CASES, f"--report={tmp_path}"]
+    done = python("-m", "pytest", "-n", "auto", "cases/", *options, cwd=ROOT)
     assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
     assert done.returncode == 0
     cells = load_results(tmp_path).cells
@@ -74,16 +81,9 @@ def test_the_reference_passes(tmp_path, part):
     assert all(cell.graphs for cell in cells if cell.outcome == "pass" and cell.mode != "eager")
 
 
-def test_the_reference_passes_what_is_left_to_aot_eager(tmp_path):
-    cases = ["--case=unroll.graphs", *(f"--case=fsdp2.{case}" for case in FSDP2_VARIATIONS)]
-    torchconform("run", "--mode=aot_eager", "--dtype=float32", "--device=cpu", *cases, cwd=tmp_path)
-    assert set(outcomes(tmp_path).values()) == {"pass"}
-
-
-def test_a_plain_tensor_passes(tmp_path):
-    done = torchconform(
-        "run", "--subject=dense", *OWN_CASES, "--mode=eager", "--mode=aot_eager", "--dtype=bfloat16", cwd=tmp_path
-    )
+@pytest.mark.parametrize("part", ["--mode=eager", "--mode=aot_eager --shard=1/3"])
+def test_a_plain_tensor_passes(tmp_path, part):
+    done = torchconform("run", "--subject=dense", *OWN_CASES, *part.split(), "--dtype=bfloat16", cwd=tmp_path)
     assert unexplained(tmp_path / "conformance-report", PLAIN_LIMITS, "not_run", NOT_FOR_PLAIN) == []
     assert done.returncode == 0
 

@@ -25,6 +25,20 @@ jobs:
           python-version-file: .python-version
       - run: .ci/run
 
+  # The tests run only a part of the compiled cells.
+  matrix:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version-file: .python-version
+      - run: pip install -e ".[torchao]" safetensors
+      - run: pytest -n auto cases/ --subject nf4 --subject dense
+
   # Workers are spawned there, and Inductor uses clang.
   macos:
     runs-on: macos-latest
