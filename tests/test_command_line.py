@@ -48,18 +48,26 @@ def dies(dense): __import__("os").abort()
         ("--subject bad:unreadable -n 0", "dequantize() gave a TwoTensor"),
         ("--subject bad:jagged", "a nested tensor has no dense twin"),
         ("--subject bad:module", "give a function of a model to Subject.from_model"),
-        ("--exclude nonsense", "matches no case"),
+        ("--exclude nonsense --exclude opinfo --mode eager", "matches no case"),
         ("--findings some", "not a number, or all"),
         ("--subject bad:dies -n 0", "SIGABRT"),
     ],
 )
 def test_a_wrong_call_gets_one_line(tmp_path, arguments, says):
     (tmp_path / "bad.py").write_text(BAD_SUBJECTS)
-    done = torchconform("run", *arguments.split(), cwd=tmp_path)
+    # Preparing the compilers would take most of the time.
+    few = ["--mode=eager", "--case=linear.plain"] if "bad:" in arguments else []
+    done = torchconform("run", *arguments.split(), *few, cwd=tmp_path)
     assert done.returncode == 2
     (line,) = (done.stdout + done.stderr).strip().splitlines()
     assert says in line
     assert not (tmp_path / "conformance-report").exists()
+
+
+def test_a_mistyped_subject_does_not_wait_for_the_sweeps_samples(tmp_path):
+    done = torchconform("run", "--subject=absent:make", "--mode=eager", cwd=tmp_path, TORCHCONFORM_CACHE=str(tmp_path))
+    assert "No module named 'absent'" in done.stderr
+    assert not list(tmp_path.rglob("opinfo-*"))
 
 
 def test_a_missing_compiler_matters_only_to_inductor(tmp_path):

@@ -12,7 +12,7 @@ from torchconform.engine.once import Once
 from torchconform.engine.pool import TEAMS_PER_GPU, cores
 from torchconform.engine.process import Process
 from torchconform.engine.team import Team
-from torchconform.plan.catalog import BUILT_IN_FOLDER, Settings, case_files
+from torchconform.plan.catalog import BUILT_IN_FOLDER, Settings, case_files, is_sweep
 from torchconform.plan.modes import OTHER_MODES, abilities
 from torchconform.plan.selection import Offer, Selection
 from torchconform.published import BUILT_IN
@@ -52,7 +52,9 @@ class Setup:
         # What the root imports before it forks, no worker has to import.
         root.import_dtensor()
         for file in filter(selection.may_want, case_files([BUILT_IN_FOLDER])):
-            launcher.load_cases(launcher.root, file)
+            # Reading the sweep's samples is slow the first time, and a mistyped subject should not wait for that.
+            if not is_sweep(file):
+                launcher.load_cases(launcher.root, file)
         self._try_subjects([name for name in selection.subjects if not _missing_package(name)], devices)
 
     def controls_mode(self, mode: str) -> str:
