@@ -34,15 +34,6 @@ REFUSALS = re.compile(
 NOT_FOR_PLAIN = re.compile(
     r"flatten.(round_trip-.*|lists_every_tensor|metadata_.*)|dispatch.built_under_a_skipped_frame"
 )
-FSDP2_VARIATIONS = (
-    "shard",
-    "uneven",
-    "no_reshard",
-    "mixed_precision",
-    "activation_checkpointing",
-    "cpu_offload",
-    "each_linear",
-)
 
 
 def unexplained(folder, limits, outcome, cases):
@@ -60,28 +51,30 @@ def essential_cases():
         return sorted({f"--case={case.name}" for _, case in judged.cases.values() if case.settings.essential})
 
 
-# The other cells take ten minutes more. The test workflow's `matrix` job runs those.
-PARTS = {
-    "eager": list,
-    "aot_eager": lambda: ["--dtype=float32", *(f"--exclude=fsdp2.{case}" for case in FSDP2_VARIATIONS)],
-    "inductor": lambda: ["--dtype=float32", "--case=linear", *essential_cases()],
-}
-
-
-@pytest.mark.parametrize("mode", PARTS)
-def test_the_reference_passes(tmp_path, mode):
-    options = [f"--mode={mode}", *PARTS[mode](), *OWN_CASES, f"--report={tmp_path}"]
-    done = python("-m", "pytest", "-n", "auto", "cases/", *options, cwd=ROOT)
-    assert unexplained(tmp_path, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
+def run_the_reference(folder, *options):
+    """The cells that no test runs take ten minutes more. The test workflow's `matrix` job runs those."""
+    done = python("-m", "pytest", "-n", "auto", "cases/", *options, *OWN_CASES, f"--report={folder}", cwd=ROOT)
+    assert unexplained(folder, SUBCLASS_LIMITS, "unsupported", REFUSALS) == []
     assert done.returncode == 0
-    cells = load_results(tmp_path).cells
-    assert all(cell.outcome == "unsupported" for cell in cells if REFUSALS.fullmatch(cell.case))
-    uses = {(use.use, use.status) for use in load_results(tmp_path).uses}
+    results = load_results(folder)
+    assert all(cell.outcome == "unsupported" for cell in results.cells if REFUSALS.fullmatch(cell.case))
+    assert all(cell.graphs for cell in results.cells if cell.outcome == "pass" and cell.mode != "eager")
+    return results
+
+
+@pytest.mark.parametrize("mode", ["eager", "inductor"])
+def test_the_reference_works_for_every_use_but_training(tmp_path, mode):
+    more = ["--dtype=bfloat16"] if mode == "eager" else essential_cases()
+    results = run_the_reference(tmp_path, f"--mode={mode}", "--dtype=float32", *more)
+    uses = {(use.use, use.status) for use in results.uses}
     assert uses == {(use, "blocked" if use == "training" else "works") for use in USES}
-    assert all(cell.graphs for cell in cells if cell.outcome == "pass" and cell.mode != "eager")
 
 
-@pytest.mark.parametrize("part", ["--mode=eager", "--mode=aot_eager --shard=1/3"])
+def test_the_reference_passes_a_share_of_the_other_compiled_cells(tmp_path):
+    assert len(run_the_reference(tmp_path, "--mode=aot_eager", "--dtype=float32", "--shard=1/4").cells) > 50
+
+
+@pytest.mark.parametrize("part", ["--mode=eager", "--mode=aot_eager --shard=1/4"])
 def test_a_plain_tensor_passes(tmp_path, part):
     done = torchconform("run", "--subject=dense", *OWN_CASES, *part.split(), "--dtype=bfloat16", cwd=tmp_path)
     assert unexplained(tmp_path / "conformance-report", PLAIN_LIMITS, "not_run", NOT_FOR_PLAIN) == []

@@ -25,7 +25,7 @@ def cells(subject, *ops, mode="eager"):
 
 
 def test_the_guides_example_is_right_or_refuses(tmp_path):
-    options = ["--subject=float24:make", "--case=opinfo", "--device=cpu", f"--report={tmp_path}"]
+    options = ["--subject=float24:make", "--case=opinfo", "--shard=1/3", "--device=cpu", f"--report={tmp_path}"]
     done = torchconform("run", *options, cwd=Path(__file__).parents[1] / "examples")
     assert done.returncode == 0, done.stdout
 

@@ -25,7 +25,7 @@ jobs:
           python-version-file: .python-version
       - run: .ci/run
 
-  # The tests run only a part of the compiled cells.
+  # The tests run only a part of these cells.
   matrix:
     runs-on: ubuntu-latest
     timeout-minutes: 60
@@ -38,6 +38,8 @@ jobs:
           python-version-file: .python-version
       - run: pip install -e ".[torchao]" safetensors
       - run: pytest -n auto cases/ --subject nf4 --subject dense
+      - run: torchconform run --subject float24:make --case opinfo
+        working-directory: examples
 
   # Workers are spawned there, and Inductor uses clang.
   macos:

@@ -1,10 +1,15 @@
 import pytest
 
+from torchconform.cache import cache_folder
+
 
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
-    """Inductor's header is then compiled once for all these tests."""
-    return tmp_path_factory.mktemp("kernels")
+    """A cache that has the other tests' kernels, so that Inductor's header is compiled once."""
+    folder, kernels = tmp_path_factory.mktemp("cache"), cache_folder() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
+    return folder
 
 
 @pytest.fixture(autouse=True)
