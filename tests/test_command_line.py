@@ -41,13 +41,7 @@ def dies(dense): __import__("os").abort()
         ("--cases absent.py", "does not exist"),
         ("--report bad.py/report", "not a writable folder"),
         ("--subject absent:make -n 2", "No module named 'absent'"),
-        ("--subject bad:number -n 0", "must be a function or a Subject"),
         ("--subject bad:raises -n 0", "ValueError: no way"),
-        ("--subject bad:plain -n 0", "returned a Tensor, not a tensor subclass"),
-        ("--subject bad:nothing -n 0", "returned a NoneType"),
-        ("--subject bad:unreadable -n 0", "dequantize() gave a TwoTensor"),
-        ("--subject bad:jagged", "a nested tensor has no dense twin"),
-        ("--subject bad:module", "give a function of a model to Subject.from_model"),
         ("--exclude nonsense --exclude opinfo --mode eager", "matches no case"),
         ("--findings some", "not a number, or all"),
         ("--subject bad:dies -n 0", "SIGABRT"),
@@ -62,6 +56,25 @@ def test_a_wrong_call_gets_one_line(tmp_path, arguments, says):
     (line,) = (done.stdout + done.stderr).strip().splitlines()
     assert says in line
     assert not (tmp_path / "conformance-report").exists()
+
+
+def test_each_unusable_subject_gets_one_line(tmp_path):
+    says = {
+        "bad:number": "must be a function or a Subject",
+        "bad:plain": "returned a Tensor, not a tensor subclass",
+        "bad:nothing": "returned a NoneType",
+        "bad:unreadable": "dequantize() gave a TwoTensor",
+        "bad:jagged": "a nested tensor has no dense twin",
+        "bad:module": "give a function of a model to Subject.from_model",
+    }
+    (tmp_path / "bad.py").write_text(BAD_SUBJECTS)
+    done = torchconform("run", "--subject=nf4", *(f"--subject={name}" for name in says), *ONE_CELL, cwd=tmp_path)
+    assert done.returncode == 1
+    problems = load_results(tmp_path / "conformance-report").problems
+    for name, cause in says.items():
+        (problem,) = [problem for problem in problems if name in problem]
+        assert cause in problem
+        assert "\n" not in problem
 
 
 def test_a_mistyped_subject_does_not_wait_for_the_sweeps_samples(tmp_path):

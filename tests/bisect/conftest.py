@@ -4,12 +4,17 @@ from torchconform.cache import cache_folder
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    """A cache that has the other tests' kernels, so that Inductor's header is compiled once."""
+def cache_with_kernels(tmp_path_factory):
     folder, kernels = tmp_path_factory.mktemp("cache"), cache_folder() / "kernels"
     kernels.mkdir(parents=True, exist_ok=True)
     (folder / "kernels").symlink_to(kernels)
     return folder
+
+
+@pytest.fixture
+def shared_kernels(sandbox, cache_with_kernels, monkeypatch):
+    """Use the other tests' kernels, so that Inductor's header is compiled once."""
+    monkeypatch.setenv("TORCHCONFORM_CACHE", str(cache_with_kernels))
 
 
 @pytest.fixture(autouse=True)

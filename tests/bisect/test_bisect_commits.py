@@ -43,9 +43,8 @@ def state_of(repository):
     return [repository.git(*command.split()) for command in commands]
 
 
-def test_an_edit_to_dispatch_alone_behind_a_merge_and_a_broken_commit(shared_cache, monkeypatch):
+def test_an_edit_to_dispatch_alone_behind_a_merge_and_a_broken_commit(shared_kernels):
     """It runs under Inductor, whose graph caches would go on giving the good end's result."""
-    monkeypatch.setenv("TORCHCONFORM_CACHE", str(shared_cache))
     repository = Repository()
     good = repository.commit("start", {"tiny.py": SOUND, ".gitignore": "__pycache__"})
     repository.git("switch", "-c", "side")

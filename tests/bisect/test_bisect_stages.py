@@ -15,8 +15,7 @@ CASE = """
 """
 
 
-def test_a_fault_planted_in_one_lowering_is_named(shared_cache, monkeypatch):
-    monkeypatch.setenv("TORCHCONFORM_CACHE", str(shared_cache))
+def test_a_fault_planted_in_one_lowering_is_named(shared_kernels):
     write("tiny.py", SOUND + PLANTED)
     write("own.py", CASE)
     done = torchconform("bisect", CELL._replace(case="own.chain", mode="inductor"), "--stages", "--cases=own.py")

@@ -129,8 +129,7 @@ def test_an_index_that_has_stalled_is_noticed_and_then_fails_the_night(monkeypat
         assert "The index may have stalled" in (REPORT / "summary.md").read_text()
 
 
-def test_a_night_explores_each_subject(shared_cache, monkeypatch):
-    monkeypatch.setenv("TORCHCONFORM_CACHE", str(shared_cache))
+def test_a_night_explores_each_subject(shared_kernels):
     index = Index()
     index.add("tiny", "1.0.dev20260301")
     cell = "--cell=dense/linear.plain/float32/cpu/eager"
