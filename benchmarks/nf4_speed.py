@@ -1,6 +1,6 @@
 """The reference NF4Tensor beside torchao's, bitsandbytes' and a dense tensor, on one CPU thread.
 
-    python benchmarks/nf4_speed.py           # 4096 x 4096 in bfloat16: under two minutes
+    python benchmarks/nf4_speed.py           # 4096 x 4096 in bfloat16: a few minutes
     python benchmarks/nf4_speed.py --full    # every shape, dtype and row count: much longer
 
 Times are the best of several runs, in milliseconds of CPU time. Ratios are the other's time over ours,
